@@ -14,29 +14,29 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from orchestrator.capabilities import oldest_capabilities
 from orchestrator.config.load import load_config
+from orchestrator.data.image_files import list_images
 from orchestrator.errors import OrchestrateError
 from orchestrator.events import SILENT
 from orchestrator.files import sha256_of
-from orchestrator.int8.build import Int8Build
-from orchestrator.int8.dataset import read_dataset
-from orchestrator.int8.layers import find_layers, needed_scales
-from orchestrator.int8.ranges import measure_scales
-from orchestrator.int8.simulation import Simulation
-from orchestrator.models.base import Model
-from orchestrator.models.dialect import oldest_dialect
-from orchestrator.models.lookup import select
-from orchestrator.models.picture_files import list_pictures
-from orchestrator.models.reference import Reference
-from orchestrator.models.topology import Topology
+from orchestrator.formats.base import Model
+from orchestrator.formats.lookup import find_models
+from orchestrator.graph.reference import Reference
+from orchestrator.graph.topology import Topology
 from orchestrator.options import Generation, Options
+from orchestrator.quantisation.attempts import Int8Build
+from orchestrator.quantisation.dataset import read_dataset
+from orchestrator.quantisation.layers import find_layers, needed_scales
+from orchestrator.quantisation.ranges import measure_scales
+from orchestrator.quantisation.simulation import Simulation
 
 
 def write_crops(originals: Path, folder: Path, each: int) -> None:
     """Seeded crops of 50 to 100% of each side, half of them mirrored."""
     random = np.random.default_rng(0)
     folder.mkdir()
-    for number, path in enumerate(list_pictures(originals)):
+    for number, path in enumerate(list_images(originals)):
         picture = cv2.imread(str(path))
         for index in range(each):
             height, width = (random.uniform(0.5, 1, 2) * picture.shape[:2]).astype(int)
@@ -46,26 +46,28 @@ def write_crops(originals: Path, folder: Path, each: int) -> None:
 
 
 def compare(model: Model, options: Options, generation: Generation, scratch: Path) -> None:
-    route = model.route(oldest_dialect(generation), options.model_copy(update={"route": "onnx"}))
+    route = model.route(
+        oldest_capabilities(generation), options.model_copy(update={"route": "onnx"})
+    )
     started = time.perf_counter()
     build = Int8Build(model, route, options, model.graph(route), folder=scratch, scratch=scratch)
-    held = build.first_attempt().fp16_layers
+    pinned = build.first_attempt().fp16_layers
     seconds = time.perf_counter() - started
 
     graph = model.reference()
     data = read_dataset(model, graph, options, sha256_of, SILENT)
     assert data
     tensors = needed_scales(find_layers(Topology(graph)))
-    scales = measure_scales(graph, tensors, data.feeder.batches(data.calibrating))
-    simulation = Simulation(graph, scales, rounds_outputs=not route.dialect.strongly_typed)
-    exact = list(data.feeder.run(Reference(graph), data.judging))
+    scales = measure_scales(graph, tensors, data.batcher.batches(data.calibration))
+    simulation = Simulation(graph, scales, rounds_outputs=not route.tensorrt.strongly_typed)
+    exact = list(data.batcher.run(Reference(graph), data.validation))
     print(
-        f"{generation}: {len(data.calibrating)} pictures calibrate, {len(data.choosing)} choose "
-        f"and {len(data.judging)} judge; preparing the build took {seconds:.0f} s"
+        f"{generation}: {len(data.calibration)} pictures calibrate, {len(data.tuning)} choose "
+        f"and {len(data.validation)} judge; preparing the build took {seconds:.0f} s"
     )
-    for kept in dict.fromkeys([(), held]):
+    for kept in dict.fromkeys([(), pinned]):
         network = simulation.with_int8(set(simulation.layers) - set(kept))
-        accuracy = data.accuracy(data.judging, exact, data.feeder.run(network, data.judging))
+        accuracy = data.accuracy(data.validation, exact, data.batcher.run(network, data.validation))
         print(
             f"  {len(kept)} of {len(simulation.layers)} layers in FP16:",
             accuracy.summary if accuracy else "nothing was detected",
@@ -85,7 +87,7 @@ def main() -> None:
         if arguments.crops:
             write_crops(pictures, pictures := scratch / "crops", arguments.crops)
         given = Options(calib=pictures, labels=arguments.labels, max_drop=arguments.max_drop)
-        selection = select(arguments.model, given, load_config())
+        selection = find_models(arguments.model, given, load_config())
         for model in selection.models:
             for generation in ("trt8", "rtx"):
                 compare(model, selection.options, generation, scratch)

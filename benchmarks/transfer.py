@@ -19,9 +19,9 @@ from pathlib import Path
 from statistics import median
 
 from orchestrator.config.hosts import Host
-from orchestrator.dispatch.connections import Connections
-from orchestrator.dispatch.workspace import Workspace
 from orchestrator.files import sha256_of
+from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.transports.connections import Connections
 from tests.rigs.sshd import SshClient, Sshd
 from tests.support.cli import orchestrate
 from tests.support.darknet import write_model

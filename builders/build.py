@@ -4,14 +4,14 @@ from typing import Any, Dict, List, Optional
 
 from builders import parsers, plugins, timing_cache
 from builders.adapters import Adapter
-from builders.calibration import Calibration
+from builders.calibration import CalibrationSession
 from builders.cuda import Gpu
 from builders.errors import JobError
 from builders.execution import is_dynamic
-from builders.precision import hold_precisions
+from builders.precision import pin_precisions
 from builders.progress import progress_monitor
 from builders.report import OUT, Report, write_whole
-from builders.tensors import Tensor, load_tensors, make_tensor
+from builders.tensors import Binding, load_tensors, make_tensor
 
 ENGINE = OUT / "engine"
 
@@ -38,7 +38,7 @@ class _Build:
         self._builder = adapter.start(adapter.trt.Builder)
         self._network = adapter.create_network(self._builder, self._implicit_batch)
         self._config = adapter.create_config(self._builder)
-        self._calibration: Optional[Calibration] = None
+        self._calibration: Optional[CalibrationSession] = None
         self._tail: List[Any] = []
         self._lent: List[Any] = []
         """What TensorRT points to during the build, but does not keep alive."""
@@ -93,7 +93,7 @@ class _Build:
         self._lent.clear()
         self._builder = None
 
-    def _tensors(self) -> List[Tensor]:
+    def _tensors(self) -> List[Binding]:
         network = self._network
         inputs = [network.get_input(index) for index in range(network.num_inputs)]
         outputs = [network.get_output(index) for index in range(network.num_outputs)]
@@ -125,12 +125,12 @@ class _Build:
             adapter.set_flag(config, "INT8")
             if self._spec.get("calibration"):  # A graph with Q/DQ nodes needs none.
                 self._calibrate()
-        holds = hold_precisions(adapter, self._network, self._spec)
-        if holds:
+        pins = pin_precisions(adapter, self._network, self._spec)
+        if pins:
             adapter.respect_precisions(config)
         if dla and not dla.get("strict"):
             # A DLA has no FP32, and would round what it was given.
-            for layer in [hold.layer for hold in holds if hold.precision == "fp32"] + self._tail:
+            for layer in [pin.layer for pin in pins if pin.precision == "fp32"] + self._tail:
                 config.set_device_type(layer, adapter.trt.DeviceType.GPU)
 
     def _calibrate(self) -> None:
@@ -144,7 +144,7 @@ class _Build:
                 if is_dynamic(shape) and tensor.name in profile:
                     shape = tuple(profile[tensor.name]["opt"])
                 inputs.append(tensor._replace(shape=shape))
-        self._calibration = Calibration(
+        self._calibration = CalibrationSession(
             self._adapter, self._spec["calibration"], inputs, self._gpu, self._report
         )
         self._config.int8_calibrator = self._calibration.calibrator

@@ -1,4 +1,4 @@
-"""INT8 entropy calibration, from pictures or from an earlier calibration's cache."""
+"""INT8 entropy calibration, from images or from an earlier calibration's cache."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from builders.adapters import Adapter
 from builders.cuda import Buffer, Gpu
 from builders.errors import JobError
 from builders.report import OUT, Report, write_whole
-from builders.tensors import Tensor
+from builders.tensors import Binding
 
 CACHE = OUT / "calibration.cache"
 
@@ -22,11 +22,16 @@ def restamp(cache: bytes, version: Tuple[int, ...]) -> bytes:
     return re.sub(rb"\ATRT-\d+-", b"TRT-%d-" % number, cache.replace(b"\r\n", b"\n"))
 
 
-class Calibration:
+class CalibrationSession:
     """`inputs` are the network's, with a batch axis and at the shapes to calibrate with."""
 
     def __init__(
-        self, adapter: Adapter, spec: Dict[str, Any], inputs: List[Tensor], gpu: Gpu, report: Report
+        self,
+        adapter: Adapter,
+        spec: Dict[str, Any],
+        inputs: List[Binding],
+        gpu: Gpu,
+        report: Report,
     ) -> None:
         if not hasattr(adapter.trt, "IInt8EntropyCalibrator2"):
             raise adapter.lacks("entropy calibration 2, which came with 5.1")
@@ -47,7 +52,7 @@ class Calibration:
             batch = next(self._batches, None)
             return None if batch is None else [self._buffer.write(batch)]
         except Exception as error:
-            # TensorRT would swallow it, and go on with the pictures that it had so far.
+            # TensorRT would swallow it, and go on with the images that it had so far.
             self._failure = error
             return None
 
@@ -66,7 +71,7 @@ class Calibration:
         self._buffer.release()
 
     def _read(
-        self, pixels: np.ndarray, spec: Dict[str, Any], tensor: Tensor
+        self, pixels: np.ndarray, spec: Dict[str, Any], tensor: Binding
     ) -> Iterator[np.ndarray]:
         mean, scale = (np.asarray(spec[key], np.float32) for key in ("mean", "scale"))
         count, batch = len(pixels), tensor.shape[0]
@@ -78,7 +83,7 @@ class Calibration:
         self._report.announce("building")
 
 
-def _input_for(pixels: np.ndarray, inputs: List[Tensor]) -> Tensor:
+def _input_for(pixels: np.ndarray, inputs: List[Binding]) -> Binding:
     if len(inputs) != 1:
         raise JobError(f"Pictures can calibrate one input, and the model has {len(inputs)}.")
     if not len(pixels):
@@ -92,7 +97,7 @@ def _input_for(pixels: np.ndarray, inputs: List[Tensor]) -> Tensor:
     return tensor
 
 
-def _calibrator(trt: Any, calibration: Calibration) -> Any:
+def _calibrator(trt: Any, calibration: CalibrationSession) -> Any:
     class Calibrator(trt.IInt8EntropyCalibrator2):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.IInt8EntropyCalibrator2.__init__(self)

@@ -3,7 +3,7 @@
 adapter, gpu = open_adapter("trt8"), open_gpu()
 adapter.register_stock_plugins()
 with Engine(adapter, gpu, Path("a.trt")) as engine:
-    outputs = engine.infer({"input": pictures})
+    outputs = engine.infer({"input": images})
     milliseconds = engine.time_once()
 """
 

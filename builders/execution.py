@@ -7,14 +7,14 @@ import numpy as np
 
 from builders.cuda import Buffer, Gpu
 from builders.errors import JobError
-from builders.tensors import Shape, Tensor, make_tensor
+from builders.tensors import Binding, Shape, make_tensor
 
 
 def is_dynamic(shape: Shape) -> bool:
     return any(size < 0 for size in shape)
 
 
-def indexed_tensors(engine: Any) -> List[Tensor]:
+def indexed_tensors(engine: Any) -> List[Binding]:
     return [
         make_tensor(
             engine.get_binding_name(index),
@@ -26,7 +26,7 @@ def indexed_tensors(engine: Any) -> List[Tensor]:
     ]
 
 
-def named_tensors(trt: Any, engine: Any) -> List[Tensor]:
+def named_tensors(trt: Any, engine: Any) -> List[Binding]:
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     return [
         make_tensor(
@@ -44,7 +44,7 @@ class Execution(ABC):
 
     implicit_batch: Optional[int] = None
 
-    def __init__(self, engine: Any, tensors: List[Tensor], gpu: Gpu) -> None:
+    def __init__(self, engine: Any, tensors: List[Binding], gpu: Gpu) -> None:
         self.tensors = tensors
         self.buffers = {tensor.name: Buffer(gpu) for tensor in tensors}
         self._stream = gpu.stream
@@ -52,7 +52,7 @@ class Execution(ABC):
         if self._context is None:
             raise JobError("TensorRT could not make an execution context for the engine.")
 
-    def accept(self, tensor: Tensor, shape: Shape) -> bool:
+    def accept(self, tensor: Binding, shape: Shape) -> bool:
         """Set an input's shape, if the engine takes it."""
         if len(shape) != len(tensor.shape):
             return False
@@ -67,17 +67,17 @@ class Execution(ABC):
                 self._bind_output(tensor)
         self._addresses = [self.buffers[tensor.name].address for tensor in self.tensors]
 
-    def _bind_output(self, tensor: Tensor) -> None:
+    def _bind_output(self, tensor: Binding) -> None:
         shape = self.output_shape(tensor)
         if is_dynamic(shape):
             raise JobError(f"TensorRT cannot tell the shape of the output {tensor.name}.")
         self.buffers[tensor.name].reserve(int(np.prod(shape)) * tensor.numpy_dtype().itemsize)
 
     @abstractmethod
-    def _resize(self, tensor: Tensor, shape: Shape) -> bool: ...
+    def _resize(self, tensor: Binding, shape: Shape) -> bool: ...
 
     @abstractmethod
-    def output_shape(self, tensor: Tensor) -> Shape: ...
+    def output_shape(self, tensor: Binding) -> Shape: ...
 
     @abstractmethod
     def enqueue(self) -> bool: ...
@@ -94,10 +94,10 @@ class IndexedExecution(Execution):
     def __init__(self, engine: Any, gpu: Gpu) -> None:
         super().__init__(engine, indexed_tensors(engine), gpu)
 
-    def _resize(self, tensor: Tensor, shape: Shape) -> bool:
+    def _resize(self, tensor: Binding, shape: Shape) -> bool:
         return bool(self._context.set_binding_shape(self.tensors.index(tensor), shape))
 
-    def output_shape(self, tensor: Tensor) -> Shape:
+    def output_shape(self, tensor: Binding) -> Shape:
         return tuple(self._context.get_binding_shape(self.tensors.index(tensor)))
 
     def enqueue(self) -> bool:
@@ -112,14 +112,14 @@ class ImplicitBatchExecution(IndexedExecution):
         self.implicit_batch = self._max_batch = engine.max_batch_size
         self._batch = 1
 
-    def accept(self, tensor: Tensor, shape: Shape) -> bool:
+    def accept(self, tensor: Binding, shape: Shape) -> bool:
         # The old parsers pad shapes with ones, so only the sizes can be compared.
         if not shape or np.prod(shape[1:]) != np.prod(tensor.shape):
             return False
         self._batch = shape[0]
         return bool(1 <= self._batch <= self._max_batch)
 
-    def output_shape(self, tensor: Tensor) -> Shape:
+    def output_shape(self, tensor: Binding) -> Shape:
         return (self._batch, *tensor.shape)
 
     def enqueue(self) -> bool:
@@ -140,7 +140,7 @@ class NamedExecution(Execution):
             if tensor.name not in self._allocators:
                 self._context.set_tensor_address(tensor.name, address)
 
-    def _bind_output(self, tensor: Tensor) -> None:
+    def _bind_output(self, tensor: Binding) -> None:
         if tensor.name in self._allocators:
             return
         if not is_dynamic(self.output_shape(tensor)):
@@ -151,10 +151,10 @@ class NamedExecution(Execution):
         self._allocators[tensor.name] = allocator
         self._context.set_output_allocator(tensor.name, allocator)
 
-    def _resize(self, tensor: Tensor, shape: Shape) -> bool:
+    def _resize(self, tensor: Binding, shape: Shape) -> bool:
         return bool(self._context.set_input_shape(tensor.name, shape))
 
-    def output_shape(self, tensor: Tensor) -> Shape:
+    def output_shape(self, tensor: Binding) -> Shape:
         if tensor.name in self._allocators:
             return tuple(self._allocators[tensor.name].shape)
         return tuple(self._context.get_tensor_shape(tensor.name))

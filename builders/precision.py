@@ -10,23 +10,23 @@ from builders.onnx_names import node_outputs
 PRECISIONS = ("fp32", "fp16", "int8")
 
 
-class Hold(NamedTuple):
+class Pin(NamedTuple):
     layer: Any
     precision: str
     reads_floats: bool
     float_outputs: List[int]
 
 
-def hold_precisions(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> List[Hold]:
+def pin_precisions(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> List[Pin]:
     """Apply `fp32_tensors`, `fp16_tensors` and `int8_tensors`."""
     # Choose them all before changing any: setting a type changes those that TensorRT infers.
-    holds = list(_choose(adapter, network, spec))
+    pins = list(_choose(adapter, network, spec))
     trt = adapter.trt
     types = {"fp32": trt.float32, "fp16": trt.float16, "int8": trt.int8}
     read_in_fp32 = {
-        tensor.name for hold in holds if hold.precision == "fp32" for tensor in _inputs(hold.layer)
+        tensor.name for pin in pins if pin.precision == "fp32" for tensor in _inputs(pin.layer)
     }
-    for layer, precision, reads_floats, float_outputs in holds:
+    for layer, precision, reads_floats, float_outputs in pins:
         if reads_floats:  # A cast from integers cannot be given a floating-point precision.
             layer.precision = types[precision]
         # A layer stores its result in a type of TensorRT's choosing, unless it is told.
@@ -35,10 +35,10 @@ def hold_precisions(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> Lis
                 precision == "int8" and layer.get_output(index).name in read_in_fp32
             ):
                 layer.set_output_type(index, trt.float32)
-    return holds
+    return pins
 
 
-def _choose(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> Iterator[Hold]:
+def _choose(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> Iterator[Pin]:
     wanted = {name: set(spec.get(f"{name}_tensors") or ()) for name in PRECISIONS}
     if spec["precision"] != "int8":
         wanted["int8"] = set()
@@ -59,7 +59,7 @@ def _choose(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> Iterator[Ho
             # A node's helper layers have no INT8 scales of their own.
             if outputs and (precision != "int8" or layer.type == trt.LayerType.CONVOLUTION):
                 types = [tensor.dtype for tensor in _inputs(layer)]
-                yield Hold(layer, precision, not types or trt.float32 in types, outputs)
+                yield Pin(layer, precision, not types or trt.float32 in types, outputs)
 
 
 def _node_outputs(source: Dict[str, Any], layers: List[Any]) -> Set[str]:

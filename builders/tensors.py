@@ -21,7 +21,7 @@ def enum_name(member: Any) -> str:
     return str(member).rpartition(".")[2]
 
 
-class Tensor(NamedTuple):
+class Binding(NamedTuple):
     name: str
     is_input: bool
     dtype: str
@@ -42,10 +42,10 @@ class Tensor(NamedTuple):
             raise JobError(f"{self.name} is {self.dtype}, which numpy cannot hold.") from None
 
 
-def make_tensor(name: str, is_input: bool, dtype: Any, dims: Any) -> Tensor:
+def make_tensor(name: str, is_input: bool, dtype: Any, dims: Any) -> Binding:
     """From TensorRT's own DataType and Dims."""
     kind = enum_name(dtype)
-    return Tensor(name, is_input, _DTYPES.get(kind, kind.lower()), tuple(dims))
+    return Binding(name, is_input, _DTYPES.get(kind, kind.lower()), tuple(dims))
 
 
 def load_tensors(path: str) -> Arrays:

@@ -9,9 +9,9 @@ from orchestrator.version import __version__
 
 if TYPE_CHECKING:
     from orchestrator.api import build, check, convert, engines, export_engines, fetch, verify
+    from orchestrator.building.results import BuildResult
     from orchestrator.export.formats import ExportResult
     from orchestrator.options import Options
-    from orchestrator.pipeline.results import BuildResult
     from orchestrator.store.manifest import Check, Manifest, read_manifest
 
 __all__ = [
@@ -37,7 +37,7 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = ("api", "pipeline.results", "store.manifest", "export.formats")
+_HOMES = ("api", "building.results", "store.manifest", "export.formats")
 
 
 def __getattr__(name: str) -> Any:

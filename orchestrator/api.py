@@ -18,10 +18,10 @@ from orchestrator.options import Options
 from orchestrator.prompts import Prompter
 
 if TYPE_CHECKING:
+    from orchestrator.building.context import Context
+    from orchestrator.building.results import BuildResult
     from orchestrator.export.formats import ExportResult
-    from orchestrator.models.download import FetchedFile
-    from orchestrator.pipeline.context import Context
-    from orchestrator.pipeline.results import BuildResult
+    from orchestrator.formats.download import FetchedFile
     from orchestrator.store.manifest import Check, Manifest
 
 PathLike = str | Path
@@ -46,7 +46,7 @@ def build(
     Bad input raises `InputError`. A build that is blocked or fails does not stop the others: it
     comes back with its `error`.
     """
-    from orchestrator.pipeline.matrix import build_matrix
+    from orchestrator.building.matrix import build_matrix
 
     chosen = _options(options)
     if Path(out).is_file():
@@ -73,11 +73,11 @@ def convert(
     **options: Any,
 ) -> list[Path]:
     """Write a model as ONNX, and return the files written."""
-    from orchestrator.models.lookup import select
-    from orchestrator.pipeline.onnx_output import write_onnx
+    from orchestrator.building.onnx_output import write_onnx
+    from orchestrator.formats.lookup import find_models
 
     chosen = _options({**options, "precision": precision})
-    selection = select(model, chosen, load_config(_path(config)), _folders(models_dir))
+    selection = find_models(model, chosen, load_config(_path(config)), _folders(models_dir))
     if Path(out).suffix.lower() != ".onnx" and not Path(out).is_dir():
         raise InputError(
             f"convert writes ONNX, so it cannot write {out}.",
@@ -100,7 +100,7 @@ def check(
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Read the models whole, plan them for any targets, and describe each. A fault is raised."""
-    from orchestrator.pipeline.inspection import inspect_models
+    from orchestrator.building.inspection import inspect_models
 
     chosen = _options(options)
     with _context(config, None, prompter) as context:
@@ -119,8 +119,8 @@ def verify(
     prompter: Prompter | None = None,
 ) -> dict[str, Check]:
     """Check an engine again, by its path, key or model name, and return each check."""
-    from orchestrator.pipeline.reverify import reverify
-    from orchestrator.store.selection import find_engine
+    from orchestrator.building.reverify import reverify
+    from orchestrator.store.search import find_engine
 
     with _context(config, listener, prompter) as context:
         manifest, path = find_engine(engine, context.store)
@@ -160,8 +160,8 @@ def fetch(
     listener: Listener | None = None,
 ) -> list[FetchedFile]:
     """Download a well-known model. Its licence goes to the listener first, as a note."""
-    from orchestrator.models.catalog import catalog, catalog_entry_for
-    from orchestrator.models.download import download
+    from orchestrator.formats.catalog import catalog, catalog_entry_for
+    from orchestrator.formats.download import download
 
     if not (entry := catalog_entry_for(name)):
         raise InputError(f"{name!r} is not a model that can be fetched.", suggest(name, catalog()))
@@ -182,8 +182,8 @@ def _context(
     force: bool = False,
     detach: bool = False,
 ) -> Iterator[Context]:
-    from orchestrator.dispatch.connections import Connections
-    from orchestrator.pipeline.context import Context
+    from orchestrator.building.context import Context
+    from orchestrator.remote.transports.connections import Connections
 
     loaded = load_config(_path(config))
     with Connections(prompter) as connections:

@@ -6,10 +6,10 @@ from typing import Literal
 
 from orchestrator.errors import OrchestrateError
 from orchestrator.options import Options
-from orchestrator.planning.environment import choose_environment
-from orchestrator.planning.facts import DockerFacts, Facts, Target
-from orchestrator.planning.gpus import supports_dla
-from orchestrator.planning.hardware import (
+from orchestrator.platforms.environment import choose_environment
+from orchestrator.platforms.facts import DockerFacts, Facts, Target
+from orchestrator.platforms.gpus import supports_dla
+from orchestrator.platforms.hardware import (
     ADD_SWAP,
     APT_INSTALL,
     available_memory_mib,
@@ -18,7 +18,7 @@ from orchestrator.planning.hardware import (
     format_mib,
     how_to_install,
 )
-from orchestrator.planning.offers import docker_obstacle
+from orchestrator.platforms.installations import docker_obstacle
 from orchestrator.values import parse_version
 
 COMFORTABLE_MEMORY_MIB = 4096

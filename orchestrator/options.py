@@ -79,7 +79,7 @@ def _parse_sources(value: Any) -> Any:
 
 
 class Preprocessing(Setting):
-    """How a picture becomes an input tensor: resize, order channels, `(pixel - mean) * scale`."""
+    """How an image becomes an input tensor: resize, order channels, `(pixel - mean) * scale`."""
 
     resize: Literal["stretch", "letterbox", "crop"] = Field(
         "stretch", description="Always bilinear."

@@ -51,7 +51,7 @@ def test_the_host_imports_only_downward():
     ("folder", "forbidden"),
     [
         ("orchestrator", ("builders.", "tests.", "tensorrt", "pycuda")),
-        ("orchestrator/dispatch", ("orchestrator.models.",)),
+        ("orchestrator/dispatch", ("orchestrator.formats.",)),
     ],
 )
 def test_some_parts_know_nothing_of_others(folder, forbidden):

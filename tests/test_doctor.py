@@ -2,8 +2,8 @@ import pytest
 
 from orchestrator.config.hosts import Host
 from orchestrator.doctor import can_build, examine
-from orchestrator.planning.boards import assumed_facts
-from orchestrator.planning.facts import DockerFacts, Facts, Target
+from orchestrator.platforms.boards import assumed_facts
+from orchestrator.platforms.facts import DockerFacts, Facts, Target
 
 DENIED = DockerFacts(problem="Got permission denied while trying to connect to the Docker daemon")
 STOPPED = DockerFacts(problem="The Docker daemon is not running")

@@ -13,15 +13,15 @@ from typing import Any
 
 from examples.shapes.generate import write_pictures
 from orchestrator import Manifest, read_manifest
+from orchestrator.building import checks
+from orchestrator.building.context import Context
+from orchestrator.building.jobs import JobResult
 from orchestrator.config.load import load_config
-from orchestrator.dispatch.connections import Connections
-from orchestrator.dispatch.targets import UnavailableTarget, resolve_targets
 from orchestrator.options import Options
-from orchestrator.pipeline import checks
-from orchestrator.pipeline.context import Context
-from orchestrator.pipeline.jobs import Finished
-from orchestrator.planning.environment import choose_environment
-from orchestrator.verification.exam import Exam
+from orchestrator.platforms.environment import choose_environment
+from orchestrator.remote.targets import UnavailableTarget, resolve_targets
+from orchestrator.remote.transports.connections import Connections
+from orchestrator.verification.verifier import Verifier
 
 
 class NotRun(Exception):
@@ -100,7 +100,7 @@ class Bench:
         return built
 
     @contextmanager
-    def running(self, built: Built, exam: Exam) -> Iterator[Finished]:
+    def running(self, built: Built, verifier: Verifier) -> Iterator[JobResult]:
         """Run an engine on the target with an exam's inputs."""
         with Connections() as connections:
             context = Context(load_config(self.config), connections)
@@ -111,7 +111,7 @@ class Bench:
             environment = choose_environment(target, options, "trt10")
             files = [built.engine.with_name(file.file) for file in built.manifest.delivered]
             with context.store.scratch() as scratch:
-                feeds = exam.write_feeds(scratch)
+                feeds = verifier.write_feeds(scratch)
                 finished = checks.run_engine(
                     files, None, feeds, target, environment, context, scratch
                 )

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.hardware.bench import Bench, NotRun, Wrong, expect
-from orchestrator.models.darknet.model import load
-from orchestrator.models.detections import detect
+from orchestrator.building import checks
+from orchestrator.formats.darknet.model import load
+from orchestrator.heads.detections import detect
 from orchestrator.options import Options, Size
-from orchestrator.pipeline import checks
-from orchestrator.verification.exam import Exam
+from orchestrator.verification.verifier import Verifier
 from tests.support.caffe import write_googlenet
 from tests.support.darknet import write_weights
 from tests.support.data import DATA, ROOT
@@ -86,9 +86,9 @@ def wrong_decode(bench: Bench) -> Figures:
     lines[first], lines[second] = lines[second], lines[first]
     other = bench.folder("wrong-decode") / "other.cfg"
     other.write_text("\n".join(lines))
-    exam = Exam(load(other, Options(weights=SHAPES.with_suffix(".weights"))), samples)
-    with bench.running(built, exam) as finished:
-        verdicts = checks.judge(finished, exam, "fp16")
+    verifier = Verifier(load(other, Options(weights=SHAPES.with_suffix(".weights"))), samples)
+    with bench.running(built, verifier) as finished:
+        verdicts = checks.judge(finished, verifier, "fp16")
     failed = [name for name, check in verdicts.items() if check.status == "failed"]
     expect(failed == ["accuracy", "detections"], f"the failed checks are {failed}")
     return {"failed_checks": failed}
@@ -99,7 +99,7 @@ def yolo_fastest(bench: Bench) -> Figures:
     cfg, samples = data("darknet/trained/yolo-fastest-1.1.cfg"), bench.folder("dog")
     shutil.copyfile(data("expected/dog-320x320.png"), samples / "dog.png")
     [built] = bench.build(cfg, "--samples", samples)
-    with bench.running(built, Exam(load(cfg, Options()), samples)) as finished:
+    with bench.running(built, Verifier(load(cfg, Options()), samples)) as finished:
         rows = next(checks.outputs_of(finished, 1, 1))["detections"]
     darknet_rows = np.load(data("expected/yolo-fastest-1.1-320.dog.rows.npy"))
     ours, theirs = (detect(r, "darknet", Size(320, 320)) for r in (rows, darknet_rows))

@@ -17,16 +17,16 @@ from builders.onboard import disk, release_lease
 from builders.onboard.layout import TERMINATED, JobFolder
 from builders.onboard.release_application import Application, Refusal, announce
 from builders.onboard.release_files import assemble
-from builders.onboard.release_layout import FORMAT, Deployment, Json, now, sync_folder
+from builders.onboard.release_layout import FORMAT, DeploymentFolder, Json, now, sync_folder
 
 SECONDS_FOR_LOCK = 600
 MAX_HOLDS = 100
 
 
-class Step:
+class ReleaseStep:
     def __init__(self, order: Json) -> None:
         self.order = order
-        self.deployment = Deployment(order["path"])
+        self.deployment = DeploymentFolder(order["path"])
         self.application = Application(self.deployment, order)
         self.warnings = []  # type: List[str]
 
@@ -196,7 +196,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
     job = JobFolder(os.getcwd())
     commands = json.loads(os.environ.pop("ORCHESTRATE_COMMANDS"))
-    step = Step(dict(disk.read_json("job.json"), **commands))
+    step = ReleaseStep(dict(disk.read_json("job.json"), **commands))
     outcome = {"status": "done"}  # type: Json
     try:
         step.run()

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import IO, List, Optional
 
 from builders.onboard import disk
-from builders.onboard.release_layout import Deployment, Json
+from builders.onboard.release_layout import DeploymentFolder, Json
 
 LOAD_SECONDS = 600
 DOCKER_SECONDS = 60
@@ -41,7 +41,7 @@ def announce(stage: str) -> None:
 class Application:
     """Methods that return text return what went wrong, or None."""
 
-    def __init__(self, deployment: Deployment, order: Json) -> None:
+    def __init__(self, deployment: DeploymentFolder, order: Json) -> None:
         self._deployment = deployment
         self._order = order
 

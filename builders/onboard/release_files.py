@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from builders.onboard import disk
 from builders.onboard.release_application import Refusal
-from builders.onboard.release_layout import RECORD, Deployment, Json, stamp, sync_folder
+from builders.onboard.release_layout import RECORD, DeploymentFolder, Json, stamp, sync_folder
 
 SPARE_BYTES = 1 << 20
 """For the records that a switch, and a switch back, must be able to write."""
 
 
-def assemble(deployment: Deployment, record: Json, files: Json) -> None:
+def assemble(deployment: DeploymentFolder, record: Json, files: Json) -> None:
     """Fill `deployment.incoming`. Copies, not links: one damaged file must not spoil the rest."""
     folder = deployment.incoming
     disk.delete(folder)

@@ -43,7 +43,7 @@ def sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
-class Deployment:
+class DeploymentFolder:
     def __init__(self, path: str) -> None:
         self.root = os.path.expanduser(path)
         self.link = os.path.join(self.root, "current")

@@ -6,7 +6,7 @@ from typing import Dict, Optional
 
 from builders.onboard import disk
 from builders.onboard.heartbeat import heartbeat
-from builders.onboard.release_layout import FORMAT, Deployment, Json
+from builders.onboard.release_layout import FORMAT, DeploymentFolder, Json
 
 SHOWN_HISTORY = 10
 MAX_MANIFEST_BYTES = 2 << 20
@@ -14,10 +14,12 @@ MAX_MANIFEST_BYTES = 2 << 20
 
 def main(request: Json) -> Json:
     with heartbeat():
-        return {path: _survey(Deployment(path), request["rehash"]) for path in request["paths"]}
+        return {
+            path: _survey(DeploymentFolder(path), request["rehash"]) for path in request["paths"]
+        }
 
 
-def _survey(deployment: Deployment, rehash: bool) -> Json:
+def _survey(deployment: DeploymentFolder, rehash: bool) -> Json:
     # A step saves its state before and after it moves the link, so these two then agree.
     state, current = None, None
     while state != deployment.state():
@@ -44,7 +46,7 @@ def _survey(deployment: Deployment, rehash: bool) -> Json:
     )
 
 
-def _manifests(deployment: Deployment, release: Optional[Json]) -> Dict[str, str]:
+def _manifests(deployment: DeploymentFolder, release: Optional[Json]) -> Dict[str, str]:
     texts = {}
     for file in release["engines"] if release else ():
         if release and file + ".json" not in release["altered"]:
@@ -54,7 +56,7 @@ def _manifests(deployment: Deployment, release: Optional[Json]) -> Dict[str, str
     return texts
 
 
-def _is_foreign(deployment: Deployment) -> bool:
+def _is_foreign(deployment: DeploymentFolder) -> bool:
     """Whether `current` is something of the user's own, which must not be replaced."""
     return os.path.exists(deployment.link) and deployment.current() is None
 

@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 from generate import draw_picture
 
-from orchestrator.models.darknet.model import load
-from orchestrator.models.detections import Detections, detect
-from orchestrator.models.pictures import load_picture, normalise
-from orchestrator.models.reference import Reference
+from orchestrator.data.preprocessing import load_image, normalise
+from orchestrator.formats.darknet.model import load
+from orchestrator.graph.reference import Reference
+from orchestrator.heads.detections import Detections, detect
 from orchestrator.options import ModelOptions, Size
 
 CFG = Path(__file__).parent / "shapes.cfg"
@@ -49,7 +49,7 @@ def find_shapes(path: Path) -> Detections:
     model = load(CFG, ModelOptions())
     graph = model.reference()
     (spec,) = graph.inputs
-    pixels = load_picture(path, model.preprocessing, spec.shape).pixels
+    pixels = load_image(path, model.preprocessing, spec.shape).pixels
     outputs = Reference(graph)({spec.name: normalise(pixels[np.newaxis], model.preprocessing)})
     return detect(
         outputs["detections"][0], "darknet", Size(spec.shape[3], spec.shape[2]), THRESHOLD

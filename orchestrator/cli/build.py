@@ -57,8 +57,8 @@ def build(
     """
     given = flags.build_options(locals())
     from orchestrator import api
+    from orchestrator.building.results import exit_code_of
     from orchestrator.cli.summaries import describe_builds
-    from orchestrator.pipeline.results import exit_code_of
 
     console.on_failure = {"builds": []}
     results = api.build(

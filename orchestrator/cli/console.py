@@ -19,7 +19,7 @@ from orchestrator.text import printable
 
 if TYPE_CHECKING:
     from orchestrator.config.load import Config
-    from orchestrator.dispatch.connections import Connections
+    from orchestrator.remote.transports.connections import Connections
 
 
 class Console:
@@ -49,7 +49,7 @@ class Console:
 
     @cached_property
     def connections(self) -> Connections:
-        from orchestrator.dispatch.connections import Connections
+        from orchestrator.remote.transports.connections import Connections
 
         return Connections(self)
 

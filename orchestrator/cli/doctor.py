@@ -31,8 +31,8 @@ def doctor(
       orchestrate doctor
       orchestrate doctor --target gate-1
     """
-    from orchestrator.dispatch.targets import UnavailableTarget, resolve_targets
     from orchestrator.doctor import can_build, examine, failure
+    from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 
     targets = resolve_targets(
         target or [], console.config, console.connections, reporter=console.reporter

@@ -21,7 +21,7 @@ Engine = Annotated[
 def list_(console: Console) -> None:
     """List the stored engines, newest first, and report damaged ones."""
     from orchestrator.store.engines import Entry, Store
-    from orchestrator.store.selection import SHORT_KEY
+    from orchestrator.store.search import SHORT_KEY
 
     store = Store()
     found = [(isinstance(e, Entry) and store.damage(e)) or e for e in store.entries()]
@@ -68,7 +68,7 @@ def show(console: Console, engine: Engine) -> None:
     """
     from orchestrator.cli.summaries import describe_manifest
     from orchestrator.store.engines import Store
-    from orchestrator.store.selection import find_engine
+    from orchestrator.store.search import find_engine
 
     manifest, path = find_engine(engine, Store())
     console.show(manifest.model_dump(mode="json"), describe_manifest(manifest, path))
@@ -124,7 +124,7 @@ def prune(
       orchestrate engines prune --keep 2 --older-than 30
     """
     from orchestrator.store.engines import Store
-    from orchestrator.store.selection import SHORT_KEY, prunable
+    from orchestrator.store.search import SHORT_KEY, prunable
 
     store = Store()
     folders = [entry.folder for entry in prunable(store, keep, older_than)]

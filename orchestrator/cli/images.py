@@ -13,7 +13,7 @@ from orchestrator.cli.console import Console, table
 if TYPE_CHECKING:
     from orchestrator.events import Reporter
     from orchestrator.images.recipe import Recipe
-    from orchestrator.planning.facts import Target
+    from orchestrator.platforms.facts import Target
 
 app = subcommands("List, render, build, send and remove builder images.")
 
@@ -42,10 +42,10 @@ def list_(console: Console, targets: Targets = None) -> int:
     if not targets:
         _list_catalogue(console)
         return 0
-    from orchestrator.dispatch.docker_shelf import held_images
+    from orchestrator.remote.runners.docker.image_cache import cached_images
 
     def held(target: Target, reporter: Reporter) -> Outcome:
-        images = held_images(console.connections.open(target.host))
+        images = cached_images(console.connections.open(target.host))
         rows = [(i.tag, format_bytes(i.size), i.base, i.base_digest) for i in images]
         lines = table(("tag", "size", "base", "base digest"), rows) if rows else ["No images."]
         return {"images": [image.model_dump() for image in images]}, lines
@@ -85,8 +85,8 @@ def build(console: Console, name: Name = None, targets: Targets = None) -> int:
       orchestrate images build --target gate-1
       orchestrate images build trt7 --target gpu-box
     """
-    from orchestrator.dispatch.docker_images import build_image
-    from orchestrator.dispatch.workspace import Workspace
+    from orchestrator.remote.jobs.workspace import Workspace
+    from orchestrator.remote.runners.docker.image_jobs import build_image
 
     def made(target: Target, reporter: Reporter) -> Outcome:
         workspace = Workspace(console.connections.open(target.host))
@@ -113,9 +113,9 @@ def push(
     Examples:
       orchestrate images push --target gate-1
     """
-    from orchestrator.dispatch.docker_images import build_image, describe_image
-    from orchestrator.dispatch.docker_shelf import platform_of, send_image
-    from orchestrator.dispatch.workspace import Workspace
+    from orchestrator.remote.jobs.workspace import Workspace
+    from orchestrator.remote.runners.docker.image_cache import platform_of, send_image
+    from orchestrator.remote.runners.docker.image_jobs import build_image, describe_image
 
     here = Workspace(console.connections.open(console.config.local_host))
 
@@ -150,9 +150,9 @@ def prune(
       orchestrate images prune --target gate-1
       orchestrate images prune --all --dry-run
     """
-    from orchestrator.dispatch.docker_shelf import prune_images
     from orchestrator.images.catalogue import catalogue
     from orchestrator.images.recipe import recipe_for
+    from orchestrator.remote.runners.docker.image_cache import prune_images
 
     def pruned(target: Target, reporter: Reporter) -> Outcome:
         # This machine also keeps the images that it pushes, so no row is ruled out by platform.
@@ -191,7 +191,7 @@ def _recipe(name: str | None, target: Target) -> Recipe:
     from orchestrator.images.catalogue import find_image, images_for
     from orchestrator.images.recipe import recipe_for
     from orchestrator.options import Options
-    from orchestrator.planning.environment import choose_environment
+    from orchestrator.platforms.environment import choose_environment
 
     name = name or choose_environment(target, Options(runner="docker"), "trt8").recipe["image"]
     image = find_image(name)
@@ -208,9 +208,9 @@ def _on_each(
 ) -> int:
     """Show what `work` did on each target. One target's failure does not stop the others."""
     from orchestrator.config.load import LOCAL
-    from orchestrator.dispatch.targets import UnavailableTarget, resolve_targets
     from orchestrator.errors import OrchestrateError
-    from orchestrator.planning.offers import docker_obstacle
+    from orchestrator.platforms.installations import docker_obstacle
+    from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 
     documents, lines, exit_code = [], [], 0
     for target in resolve_targets(

@@ -15,9 +15,9 @@ from orchestrator.cli.console import Console, table
 from orchestrator.errors import BuildFailed, OrchestrateError
 
 if TYPE_CHECKING:
-    from orchestrator.dispatch.job import JobStatus
-    from orchestrator.dispatch.job_search import FoundJob, Survey
-    from orchestrator.dispatch.workspace import Workspace
+    from orchestrator.remote.jobs.job import JobStatus
+    from orchestrator.remote.jobs.listing import FoundJob, JobListing
+    from orchestrator.remote.jobs.workspace import Workspace
 
 app = subcommands("List, follow and cancel the jobs on targets.")
 
@@ -81,7 +81,7 @@ def wait(console: Console, job_id: JobId, target: Where = None) -> None:
     Examples:
       orchestrate jobs wait 3fa9 --target gate-1 --verbose
     """
-    from orchestrator.dispatch.failures import explain
+    from orchestrator.remote.jobs.failures import explain
 
     job, workspace = _find(console, job_id, target)
     reporter = console.reporter.about(job.status.title or job.status.id)
@@ -92,7 +92,7 @@ def wait(console: Console, job_id: JobId, target: Where = None) -> None:
         stop = shlex.join(["orchestrate", "jobs", "cancel", job.status.id, "--target", where])
         raise KeyboardInterrupt(f"The job goes on. To stop it: {stop}") from None
     if job.status.state != "succeeded":
-        from orchestrator.dispatch.docker_runner import Containers
+        from orchestrator.remote.runners.docker.launcher import Containers
 
         console.on_failure = {"job": job.to_json()}
         raise explain(job.status, Containers(workspace))
@@ -110,7 +110,7 @@ def cancel(console: Console, job_id: JobId, target: Where = None) -> None:
     Examples:
       orchestrate jobs cancel 3fa9
     """
-    from orchestrator.dispatch.runners import discard_container
+    from orchestrator.remote.runners.base import discard_container
 
     job, workspace = _find(console, job_id, target)
     job = replace(job, status=workspace.cancel(job.status.id))
@@ -127,17 +127,17 @@ def cancel(console: Console, job_id: JobId, target: Where = None) -> None:
     console.show({"job": job.to_json()}, f"{name} {outcome}.")
 
 
-def _survey(console: Console, targets: list[str] | None) -> Survey:
+def _survey(console: Console, targets: list[str] | None) -> JobListing:
     from orchestrator.config.load import LOCAL
-    from orchestrator.dispatch.job_search import survey
-    from orchestrator.dispatch.targets import hosts_named
+    from orchestrator.remote.jobs.listing import list_jobs
+    from orchestrator.remote.targets import hosts_named
 
     config = console.config
-    return survey(hosts_named(targets or [LOCAL, *config.hosts], config), console.connections)
+    return list_jobs(hosts_named(targets or [LOCAL, *config.hosts], config), console.connections)
 
 
 def _find(console: Console, prefix: str, targets: list[str] | None) -> tuple[FoundJob, Workspace]:
-    from orchestrator.dispatch.workspace import Workspace
+    from orchestrator.remote.jobs.workspace import Workspace
 
     job = _survey(console, targets).only(prefix)
     return job, Workspace(console.connections.open(job.host))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.pipeline.results import BuildResult
+from orchestrator.building.results import BuildResult
 from orchestrator.store.manifest import Check, Manifest
 from orchestrator.text import format_bytes, format_duration
 

@@ -14,7 +14,7 @@ from orchestrator.cli.console import Console, table
 if TYPE_CHECKING:
     from orchestrator.config.hosts import Host
     from orchestrator.config.load import Config
-    from orchestrator.dispatch.targets import Resolved
+    from orchestrator.remote.targets import Resolved
 
 app = subcommands("List, add, remove and probe the machines that build.")
 
@@ -77,8 +77,8 @@ def add(
       orchestrate targets add gpu-box gpu-box --tensorrt 8.6.1
     """
     from orchestrator.config.edit import add_host, preview_host
-    from orchestrator.dispatch.probe import probe as probe_facts
     from orchestrator.errors import Unreachable
+    from orchestrator.remote.probe import probe as probe_facts
 
     path = _config_path(console)
     given = {
@@ -145,7 +145,7 @@ def probe_(
       orchestrate targets probe gate-1 ssh://nvidia@192.168.55.1 --json
     """
     from orchestrator.config.load import LOCAL
-    from orchestrator.dispatch.targets import UnavailableTarget, resolve_targets
+    from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 
     config = console.config
     chosen = names or list(config.hosts) or [LOCAL]
@@ -165,12 +165,12 @@ def _config_path(console: Console) -> Path:
 def _check_new_host(host: Host) -> None:
     """Raise now what a build for it would raise later."""
     from orchestrator.config.load import EVERY_HOST, LOCAL
-    from orchestrator.dispatch.address import parse_address
-    from orchestrator.dispatch.targets import RTX
     from orchestrator.errors import InputError
-    from orchestrator.planning.application import application_of
-    from orchestrator.planning.boards import board_named
-    from orchestrator.planning.facts import Facts, Target
+    from orchestrator.platforms.application import application_of
+    from orchestrator.platforms.boards import board_named
+    from orchestrator.platforms.facts import Facts, Target
+    from orchestrator.remote.targets import RTX
+    from orchestrator.remote.transports.address import parse_address
 
     if host.name in (LOCAL, RTX, EVERY_HOST):
         raise InputError(f"{host.name!r} already has a meaning.", "Choose another name.")
@@ -182,7 +182,7 @@ def _check_new_host(host: Host) -> None:
 
 
 def _list_boards(console: Console) -> None:
-    from orchestrator.planning.boards import boards
+    from orchestrator.platforms.boards import boards
 
     known = boards().values()
     rows = [
@@ -210,7 +210,7 @@ def _summary(host: Host, config: Config) -> dict[str, object]:
 
 
 def _document(target: Resolved) -> dict[str, object]:
-    from orchestrator.planning.facts import Target
+    from orchestrator.platforms.facts import Target
 
     if not isinstance(target, Target):
         return {"name": target.name, "fingerprint": None, "facts": None, "error": str(target.error)}
@@ -225,7 +225,7 @@ def _document(target: Resolved) -> dict[str, object]:
 
 def _describe(target: Resolved) -> Iterator[str]:
     from orchestrator.doctor import describe
-    from orchestrator.planning.facts import Target
+    from orchestrator.platforms.facts import Target
 
     yield target.name
     if isinstance(target, Target):

@@ -34,7 +34,7 @@ def _check_folder(path: str) -> str:
 Command = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 
 
-class Upkeep(Setting):
+class DeploySettings(Setting):
     """How the application and its releases are looked after on a device."""
 
     restart: Command | None = Field(None, description="Starts or restarts the application.")
@@ -50,7 +50,7 @@ class Upkeep(Setting):
     )
 
 
-class Deploy(Options, Upkeep):
+class Deploy(Options, DeploySettings):
     """One `[[deploy]]` table. The build options that it sets override the models' own."""
 
     to: str = Field(description="A host, a group or `all`.")

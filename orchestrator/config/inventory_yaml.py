@@ -18,7 +18,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 def read_yaml(text: str, path: Path) -> Inventory:
-    document = _Document(text, path)
+    document = _YamlDocument(text, path)
     groups = list(document.entries(document.root).items())
     if any(name == "plugin" and isinstance(node, yaml.ScalarNode) for name, node in groups):
         raise InputError(
@@ -34,7 +34,7 @@ def read_yaml(text: str, path: Path) -> Inventory:
 
 
 def read_variables(text: str, path: Path) -> Variables:
-    document = _Document(text, path)
+    document = _YamlDocument(text, path)
     return document.variables(document.root)
 
 
@@ -79,7 +79,7 @@ def _refuse_mixed_indents(text: str, path: Path) -> None:
             )
 
 
-class _Document:
+class _YamlDocument:
     """Nodes, not objects: they have line numbers, and a `!vault` tag needs no constructor."""
 
     def __init__(self, text: str, path: Path) -> None:

@@ -26,7 +26,7 @@ _DYNAMIC = re.compile(r"DLA Layer (?P<layer>.+) (?P<why>does not support dynamic
 
 
 @dataclass
-class BuildLog:
+class PlacementLog:
     has_report: bool = False
     """Whether TensorRT listed the layers on each device."""
     subgraphs: list[str] = field(default_factory=list)
@@ -35,8 +35,8 @@ class BuildLog:
     """Why each layer fell back."""
 
 
-def read_log(lines: Sequence[str]) -> BuildLog:
-    log = BuildLog()
+def read_log(lines: Sequence[str]) -> PlacementLog:
+    log = PlacementLog()
     explanations: dict[str, str] = {}
     device = None
     for line in (_PREFIX.sub("", part, 1).strip() for text in lines for part in text.split("\n")):

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from orchestrator.dla.log import BuildLog, layer_names, read_log
+from orchestrator.dla.log import PlacementLog, layer_names, read_log
 from orchestrator.values import Record
 
 if TYPE_CHECKING:
-    from orchestrator.models.graph import Graph
+    from orchestrator.graph.graph import Graph
 
 HEAVY_SHARE = 0.8
 """Fallback is heavy when the DLA has a smaller share of the convolutions than this..."""
@@ -128,10 +128,10 @@ def _members(subgraph: str) -> list[str]:
 
 
 def _place_nodes(
-    source: Source, spans: list[str], members: list[list[str]], log: BuildLog, graph: Graph
+    source: Source, spans: list[str], members: list[list[str]], log: PlacementLog, graph: Graph
 ) -> Placement | None:
     """Count in the graph's own nodes, if TensorRT's names for the layers are theirs."""
-    from orchestrator.models.topology import Topology, label_of
+    from orchestrator.graph.topology import Topology, label_of
 
     topology = Topology(graph)
     nodes = [n for n in topology.nodes if topology.sources(n) and n.op_type not in _NO_LAYER_OPS]

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
+from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.dla.placement import Placement, placement_of
 from orchestrator.dla.rules import Chip, max_subgraphs, obstacle
-from orchestrator.models.dialect import Dialect
-from orchestrator.models.graph import Graph
-from orchestrator.models.topology import Topology, label_of
+from orchestrator.graph.graph import Graph
+from orchestrator.graph.topology import Topology, label_of
 
 
-def predict_placement(graph: Graph, chip: Chip, dialect: Dialect) -> Placement:
+def predict_placement(graph: Graph, chip: Chip, tensorrt: TensorRTCapabilities) -> Placement:
     """What the documented rules give. The DLA's compiler also refuses layers for lack of memory."""
     topology = Topology(graph)
     kinds, reasons = {}, {}
@@ -21,7 +21,7 @@ def predict_placement(graph: Graph, chip: Chip, dialect: Dialect) -> Placement:
     for node in topology.nodes:
         if not topology.activations.intersection(node.output):
             continue
-        name, reason = label_of(node), obstacle(node, topology, chip, dialect)
+        name, reason = label_of(node), obstacle(node, topology, chip, tensorrt)
         kinds[name] = node.op_type
         count = max(returns[s] + (bool(reason) and s in on_dla) for s in topology.sources(node))
         returns |= dict.fromkeys(node.output, count)
@@ -30,7 +30,7 @@ def predict_placement(graph: Graph, chip: Chip, dialect: Dialect) -> Placement:
         else:
             groups[count].append(name)
             on_dla.update(node.output)
-    limit = max_subgraphs(dialect)
+    limit = max_subgraphs(tensorrt)
     largest = sorted(groups, key=lambda count: -len(groups[count]))
     for count in largest[limit:]:
         reasons |= dict.fromkeys(groups.pop(count), f"a DLA core holds only {limit} subgraphs")

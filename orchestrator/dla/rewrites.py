@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
+from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.dla.names import derived_name
 from orchestrator.dla.rules import MAX_POOL_WINDOW, RULES
-from orchestrator.models.dialect import Dialect
-from orchestrator.models.graph import Array, Graph, Weight
-from orchestrator.models.topology import Topology, attributes_of, with_nodes
+from orchestrator.graph.graph import Array, Graph, Weight
+from orchestrator.graph.topology import Topology, attributes_of, with_nodes
 
 _CHAINED_WINDOW = 5
 _WIDEST_CHAINED = 129  # 32 pools in a row
@@ -24,7 +24,7 @@ _WIDEST_CHAINED = 129  # 32 pools in a row
 Nodes = list[NodeProto]
 
 
-def rewrite_for_dla(graph: Graph, dialect: Dialect) -> Graph:
+def rewrite_for_dla(graph: Graph, tensorrt: TensorRTCapabilities) -> Graph:
     rewriter = _Rewriter(Topology(graph))
     rewrites: dict[str, Callable[[NodeProto], Nodes | None]] = {
         "MaxPool": rewriter.chain_max_pool,
@@ -34,7 +34,7 @@ def rewrite_for_dla(graph: Graph, dialect: Dialect) -> Graph:
         "Split": rewriter.remove_split,
         "Conv": rewriter.absorb_slice,
     }
-    if not dialect.at_least(*RULES["LeakyRelu"].since):
+    if not tensorrt.at_least(*RULES["LeakyRelu"].since):
         rewrites["LeakyRelu"] = rewriter.spell_out_leaky_relu
     nodes = []
     for node in rewriter.topology.nodes:

@@ -10,8 +10,8 @@ from typing import Literal
 
 from onnx import NodeProto
 
-from orchestrator.models.dialect import Dialect
-from orchestrator.models.topology import Topology, attributes_of
+from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.graph.topology import Topology, attributes_of
 from orchestrator.values import Version
 
 Chip = Literal["xavier", "orin"]
@@ -92,11 +92,13 @@ RULES = {
 }
 
 
-def max_subgraphs(dialect: Dialect) -> int:
-    return 16 if dialect.at_least(8) else 8
+def max_subgraphs(tensorrt: TensorRTCapabilities) -> int:
+    return 16 if tensorrt.at_least(8) else 8
 
 
-def obstacle(node: NodeProto, topology: Topology, chip: Chip, dialect: Dialect) -> str | None:
+def obstacle(
+    node: NodeProto, topology: Topology, chip: Chip, tensorrt: TensorRTCapabilities
+) -> str | None:
     """Why the node cannot run on the DLA, or `None` if it can."""
     op = node.op_type
     if node.output[0] in topology.graph.fp32_tensors:
@@ -105,7 +107,7 @@ def obstacle(node: NodeProto, topology: Topology, chip: Chip, dialect: Dialect) 
         return f"the DLA has no {op}"
     if rule.orin_only and chip != "orin":
         return f"{op} needs Orin's DLA"
-    if not dialect.at_least(*rule.since):
+    if not tensorrt.at_least(*rule.since):
         return f"{op} needs TensorRT {'.'.join(map(str, rule.since))}"
     if problem := _shape_problem(node, topology):
         return problem

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.errors import Blocked, InputError
+from orchestrator.export.engine import LABELS_FILE, ExportedEngine, class_labels
 from orchestrator.export.folder import Content, Folder
-from orchestrator.export.labels import LABELS_FILE, class_labels
 from orchestrator.export.nvinfer_input import Properties, input_properties
-from orchestrator.export.source import Source
 from orchestrator.store.manifest import Tensor
 from orchestrator.values import parse_version
 
@@ -31,7 +30,7 @@ _CLUSTERING: Properties = {
 }
 
 
-def deepstream_folder(sources: Sequence[Source]) -> Folder:
+def deepstream_folder(sources: Sequence[ExportedEngine]) -> Folder:
     source = _only(sources)
     manifest, tensorrt = source.manifest, source.manifest.fingerprint.tensorrt
     if parse_version(tensorrt) < (7,):
@@ -57,7 +56,7 @@ def deepstream_folder(sources: Sequence[Source]) -> Folder:
     return Folder(source.name, files, tuple(steps), tuple(warnings))
 
 
-def _only(sources: Sequence[Source]) -> Source:
+def _only(sources: Sequence[ExportedEngine]) -> ExportedEngine:
     if len(sources) > 1:
         raise InputError(
             f"{len(sources)} engines are named {sources[0].name}, but nvinfer takes one.",
@@ -66,7 +65,7 @@ def _only(sources: Sequence[Source]) -> Source:
     return sources[0]
 
 
-def _result(source: Source) -> Tensor:
+def _result(source: ExportedEngine) -> Tensor:
     layout, result = source.manifest.model.layout, source.result()
     if layout is None:
         raise Blocked(
@@ -86,7 +85,7 @@ def _result(source: Source) -> Tensor:
     return result
 
 
-def _labels(source: Source, warnings: list[str]) -> list[str]:
+def _labels(source: ExportedEngine, warnings: list[str]) -> list[str]:
     if not (labels := class_labels(source)):
         raise Blocked(f"{source.name} does not say how many classes it has.", "Give --names.")
     if any(";" in label for label in labels):
@@ -94,7 +93,7 @@ def _labels(source: Source, warnings: list[str]) -> list[str]:
     return [label.replace(";", ",") for label in labels]
 
 
-def _engine_properties(source: Source) -> Properties:
+def _engine_properties(source: ExportedEngine) -> Properties:
     build = source.manifest.build
     smallest, largest = source.batch_range(source.inputs[0])
     if smallest > MAX_BATCH:
@@ -124,7 +123,7 @@ def _detector_properties(layout: str, classes: int) -> Properties:
     }
 
 
-def _parser_files(source: Source, result: Tensor) -> dict[str, Content]:
+def _parser_files(source: ExportedEngine, result: Tensor) -> dict[str, Content]:
     settings = {
         "LIBRARY": _PARSER_LIBRARY,
         "OUTPUT_INDEX": source.outputs.index(result),

@@ -52,13 +52,13 @@ def write_folders(folders: Sequence[Folder], out: Path, *, force: bool) -> None:
     """Everything is checked and staged first, so a refusal or a full disk replaces nothing."""
     out.mkdir(parents=True, exist_ok=True)
     with locked(out):
-        updates = [_Update(folder, out / folder.name) for folder in folders]
+        updates = [_FolderUpdate(folder, out / folder.name) for folder in folders]
         for update in updates:
             update.require_replaceable(force)
         apply_together(updates)
 
 
-class _Update:
+class _FolderUpdate:
     """The change from what one folder holds to what it should hold."""
 
     def __init__(self, folder: Folder, path: Path) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.data.class_names import read_names
 from orchestrator.errors import InputError, suggest
 from orchestrator.export.deepstream import deepstream_folder
+from orchestrator.export.engine import ExportedEngine
 from orchestrator.export.folder import write_folders
-from orchestrator.export.source import Source
 from orchestrator.export.triton import triton_folder
-from orchestrator.models.names import read_names
 from orchestrator.store.engines import Store
-from orchestrator.store.selection import find_engine
+from orchestrator.store.search import find_engine
 
 FORMATS = {"triton": triton_folder, "deepstream": deepstream_folder}
 
@@ -49,18 +49,18 @@ def export(
     ]
 
 
-def _by_name(engines: Sequence[str | Path], names: tuple[str, ...]) -> list[list[Source]]:
+def _by_name(engines: Sequence[str | Path], names: tuple[str, ...]) -> list[list[ExportedEngine]]:
     store = Store()
-    groups: dict[str, dict[str, Source]] = {}
+    groups: dict[str, dict[str, ExportedEngine]] = {}
     for engine in engines:
-        source = Source(*find_engine(engine, store), names)
+        source = ExportedEngine(*find_engine(engine, store), names)
         source.require_exportable()
         # Devices of one fingerprint each get a copy of the same build.
         groups.setdefault(source.name, {}).setdefault(source.manifest.key, source)
     return [list(builds.values()) for builds in groups.values()]
 
 
-def _failed_checks(sources: Sequence[Source]) -> list[str]:
+def _failed_checks(sources: Sequence[ExportedEngine]) -> list[str]:
     return [
         f"The engine failed its {name} check: {check.reason}"
         for source in sources

@@ -6,7 +6,7 @@ nvinfer scales a frame to the network's size and computes `net-scale-factor * (p
 from statistics import fmean
 
 from orchestrator.errors import Blocked
-from orchestrator.export.source import Source
+from orchestrator.export.engine import ExportedEngine
 from orchestrator.options import Preprocessing
 from orchestrator.values import parse_version
 
@@ -18,7 +18,7 @@ _COLOR_FORMATS = {"rgb": 0, "bgr": 1, "grey": 2}
 _BILINEAR = 1
 
 
-def input_properties(source: Source) -> tuple[Properties, list[str]]:
+def input_properties(source: ExportedEngine) -> tuple[Properties, list[str]]:
     """The properties, and a warning for each way in which they differ from the model's own."""
     if source.manifest.model.preprocessing is None:
         raise Blocked(
@@ -26,7 +26,7 @@ def input_properties(source: Source) -> tuple[Properties, list[str]]:
             "Build it with --preset, or with `preprocessing` in orchestrate.toml.",
         )
     wanted = Preprocessing.model_validate(source.manifest.model.preprocessing)
-    channels, height, width = _picture_shape(source, wanted)
+    channels, height, width = _image_shape(source, wanted)
     scale, warnings = _one_scale(source, _per_channel(wanted.scale, channels))
     properties: Properties = {
         "model-color-format": _COLOR_FORMATS["grey" if channels == 1 else wanted.color],
@@ -46,10 +46,10 @@ def input_properties(source: Source) -> tuple[Properties, list[str]]:
     return properties, warnings
 
 
-def _picture_shape(source: Source, wanted: Preprocessing) -> tuple[int, int, int]:
+def _image_shape(source: ExportedEngine, wanted: Preprocessing) -> tuple[int, int, int]:
     """Channels, height and width."""
-    picture = source.manifest.engine.tensors[0]
-    shape = source.item_shape(picture)
+    image = source.manifest.engine.tensors[0]
+    shape = source.item_shape(image)
     if wanted.axes == "nhwc":
         if parse_version(source.manifest.fingerprint.tensorrt) < (8,):
             raise Blocked(
@@ -62,8 +62,8 @@ def _picture_shape(source: Source, wanted: Preprocessing) -> tuple[int, int, int
             f"{source.name} takes pictures of any size, but nvinfer needs one.",
             "Build it with --size WxH.",
         )
-    is_picture = len(shape) == 3 and shape[0] in (1, 3) and picture.dtype == "float32"
-    if source.inputs != [picture] or not is_picture:
+    is_image = len(shape) == 3 and shape[0] in (1, 3) and image.dtype == "float32"
+    if source.inputs != [image] or not is_image:
         found = ", ".join(f"{t.name} ({t.dtype}, {list(t.shape)})" for t in source.inputs)
         raise Blocked(
             f"nvinfer feeds one float32 picture of 1 or 3 channels; {source.name} takes {found}.",
@@ -77,7 +77,7 @@ def _per_channel(value: float | tuple[float, ...], channels: int) -> tuple[float
     return values * channels if len(values) == 1 else values
 
 
-def _one_scale(source: Source, scales: tuple[float, ...]) -> tuple[float, list[str]]:
+def _one_scale(source: ExportedEngine, scales: tuple[float, ...]) -> tuple[float, list[str]]:
     mean = fmean(scales)
     if min(scales) <= 0 or (error := max(abs(mean / s - 1) for s in scales)) > MAX_SCALE_ERROR:
         raise Blocked(

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from orchestrator.errors import Blocked, InputError
+from orchestrator.export.engine import LABELS_FILE, ExportedEngine, class_labels
 from orchestrator.export.folder import Content, Folder
-from orchestrator.export.labels import LABELS_FILE, class_labels
-from orchestrator.export.source import Source
 from orchestrator.store.manifest import Tensor
 
 _VERSION = "1"
@@ -22,7 +21,7 @@ _DATA_TYPES = {
 }
 
 
-def triton_folder(sources: Sequence[Source]) -> Folder:
+def triton_folder(sources: Sequence[ExportedEngine]) -> Folder:
     """`sources` are builds of one model, each for another compute capability."""
     _require_one_model(sources)
     first, labels = sources[0], class_labels(sources[0])
@@ -47,7 +46,7 @@ def triton_folder(sources: Sequence[Source]) -> Folder:
     return Folder(first.name, files, tuple(steps))
 
 
-def _config(source: Source, plan_names: dict[str, str]) -> Iterator[str]:
+def _config(source: ExportedEngine, plan_names: dict[str, str]) -> Iterator[str]:
     batch = _max_batch_size(source)
     yield f"name: {_quoted(source.name)}"
     yield 'platform: "tensorrt_plan"'
@@ -68,7 +67,7 @@ def _config(source: Source, plan_names: dict[str, str]) -> Iterator[str]:
             yield f"cc_model_filenames {{ key: {_quoted(capability)} value: {_quoted(name)} }}"
 
 
-def _max_batch_size(source: Source) -> int:
+def _max_batch_size(source: ExportedEngine) -> int:
     """0 unless Triton may send any batch from 1 up; clients then send whole shapes."""
     engine = source.manifest.engine
     if not engine.implicit_batch and any(t.shape[:1] != (-1,) for t in engine.tensors):
@@ -77,7 +76,7 @@ def _max_batch_size(source: Source) -> int:
     return int(min(largest)) if max(smallest) == 1 else 0
 
 
-def _tensor_fields(source: Source, tensor: Tensor, batch: int) -> Iterator[str]:
+def _tensor_fields(source: ExportedEngine, tensor: Tensor, batch: int) -> Iterator[str]:
     if tensor.dtype not in _DATA_TYPES or not (tensor.shape or batch):
         kind = tensor.dtype if tensor.shape else "a scalar"
         raise Blocked(
@@ -94,7 +93,7 @@ def _tensor_fields(source: Source, tensor: Tensor, batch: int) -> Iterator[str]:
         yield f'label_filename: "{LABELS_FILE}"'
 
 
-def _require_one_model(sources: Sequence[Source]) -> None:
+def _require_one_model(sources: Sequence[ExportedEngine]) -> None:
     name, shared = sources[0].name, _shared_traits(sources[0])
     remedy = "Export each to a repository of its own."
     for source in sources[1:]:
@@ -105,7 +104,7 @@ def _require_one_model(sources: Sequence[Source]) -> None:
         raise InputError(f"Two engines named {name} have the same compute capability.", remedy)
 
 
-def _shared_traits(source: Source) -> dict[str, Any]:
+def _shared_traits(source: ExportedEngine) -> dict[str, Any]:
     """What one server and one config fix for all the plans of a model."""
     manifest = source.manifest
     return {

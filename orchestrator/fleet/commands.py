@@ -9,24 +9,23 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
+from orchestrator.building.context import Context
 from orchestrator.config.deploy import FleetSettings
 from orchestrator.config.load import load_config
 from orchestrator.config.validation import validate
-from orchestrator.dispatch.bandwidth import Bandwidth
-from orchestrator.dispatch.connections import Connections
-from orchestrator.dispatch.targets import check_declared_boards
 from orchestrator.events import Listener, Reporter
 from orchestrator.files import write_atomically
-from orchestrator.fleet.deployments import Deployment, declared_deployments, narrow
+from orchestrator.fleet.desired import Deployment, DesiredState, declared_deployments, narrow
 from orchestrator.fleet.drift import Drift
 from orchestrator.fleet.page import render_page
-from orchestrator.fleet.refreshing import Refresh
+from orchestrator.fleet.refresh import Refresh
 from orchestrator.fleet.results import FleetResult, FleetStatus
+from orchestrator.fleet.rollback import roll_back
 from orchestrator.fleet.survey import Survey, survey
-from orchestrator.fleet.undoing import roll_back
-from orchestrator.fleet.wanted import Wishlist
-from orchestrator.pipeline.context import Context
 from orchestrator.prompts import Prompter, Unattended
+from orchestrator.remote.jobs.bandwidth import Bandwidth
+from orchestrator.remote.targets import check_declared_boards
+from orchestrator.remote.transports.connections import Connections
 
 
 def status(
@@ -40,9 +39,9 @@ def status(
 ) -> FleetStatus:
     """Say how each device's engines compare with what is declared. This changes no device."""
     with _open(limit, config, listener, prompter, parallel=parallel) as fleet:
-        wishlist = fleet.wishlist()
+        desired = fleet.desired()
         found = fleet.survey(builders=True, rehash=rehash)
-        return FleetStatus(tuple(map(Drift(found, wishlist).status_of, found.chosen)))
+        return FleetStatus(tuple(map(Drift(found, desired).status_of, found.chosen)))
 
 
 def refresh(
@@ -76,7 +75,7 @@ def refresh(
     ) as fleet:
         return Refresh(
             fleet.context,
-            fleet.wishlist(),
+            fleet.desired(),
             consent=lambda question: allow_tensor_changes or asked.confirm(question),
             dry_run=dry_run,
             retry_held=retry_held,
@@ -113,8 +112,10 @@ class _Fleet:
     deployments: list[Deployment]
     chosen: set[str]
 
-    def wishlist(self) -> Wishlist:
-        return Wishlist([d for d in self.deployments if d.host.name in self.chosen], self.context)
+    def desired(self) -> DesiredState:
+        return DesiredState(
+            [d for d in self.deployments if d.host.name in self.chosen], self.context
+        )
 
     def survey(self, *, builders: bool, rehash: bool = False) -> Survey:
         return survey(self.deployments, self.chosen, self.context, builders=builders, rehash=rehash)

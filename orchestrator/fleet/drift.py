@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import Blocked, InputError, OrchestrateError, Unreachable
+from orchestrator.fleet.desired import DesiredEngine, DesiredState, release_id
 from orchestrator.fleet.results import DeviceStatus, ModelStatus, State
 from orchestrator.fleet.snapshot import Snapshot
-from orchestrator.fleet.survey import Absent, Device, Survey
-from orchestrator.fleet.wanted import Wanted, Wishlist, release_id
-from orchestrator.planning.environment import application_environment, runtime_fingerprint
-from orchestrator.planning.facts import Fingerprint, Target
+from orchestrator.fleet.survey import Device, Survey, UnavailableDevice
+from orchestrator.platforms.environment import application_environment, runtime_fingerprint
+from orchestrator.platforms.facts import Fingerprint, Target
 from orchestrator.store.engines import Entry, Store
 from orchestrator.store.identity import differences
 from orchestrator.text import printable
@@ -20,7 +20,7 @@ from orchestrator.text import printable
 class Assessment:
     device: Device
     fingerprint: Fingerprint | None
-    wanted: list[Wanted]
+    wanted: list[DesiredEngine]
     models: list[ModelStatus]
     obstacle: OrchestrateError | None = None
     """Why the device cannot be given its release, which is switched whole or not at all."""
@@ -30,7 +30,7 @@ class Assessment:
         return all(model.state == "current" for model in self.models)
 
     @property
-    def lacking(self) -> list[Wanted]:
+    def lacking(self) -> list[DesiredEngine]:
         return [one for one in self.wanted if not self.device.snapshot.intact(one.file, one.key)]
 
     @property
@@ -45,19 +45,19 @@ class Drift:
     def __init__(
         self,
         survey: Survey,
-        wishlist: Wishlist,
+        desired: DesiredState,
         store: Store | None = None,
         *,
         ignore_holds: bool = False,
     ) -> None:
-        self._wishlist, self._store = wishlist, store
+        self._desired, self._store = desired, store
         self._ignore_holds = ignore_holds
         self._obstacles: dict[str, Blocked | None] = {}
         self._peers: dict[Fingerprint, list[Target]] = {}
         for target in sorted(survey.targets, key=lambda target: not target.host.builder):
             with suppress(Blocked, InputError):
                 self._peers.setdefault(runtime_fingerprint(target), []).append(target)
-        devices = [*survey.devices, *survey.bystanders]
+        devices = [*survey.devices, *survey.other_builders]
         self._holds = {h.id: (h, d.host.name) for d in devices for h in d.snapshot.holds}
         self._live: set[str] = set()
         self._owners: dict[str, list[tuple[Device, str]]] = {}
@@ -76,9 +76,9 @@ class Drift:
         """The devices on which a build is live and sound, each with its file's name there."""
         return self._owners.get(key, [])
 
-    def status_of(self, found: Device | Absent) -> DeviceStatus:
+    def status_of(self, found: Device | UnavailableDevice) -> DeviceStatus:
         host, path = found.deployment.host.name, found.deployment.path
-        if isinstance(found, Absent):
+        if isinstance(found, UnavailableDevice):
             return DeviceStatus(host, path, tuple(self._all_stopped_by(found, found.error)))
         assessment, facts = self.assess(found), found.target.facts
         return DeviceStatus(
@@ -97,7 +97,7 @@ class Drift:
             fingerprint = runtime_fingerprint(device.target)
         except Blocked as error:
             return Assessment(device, None, [], self._all_stopped_by(device, error), error)
-        wanted = self._wishlist.engines(device.deployment, fingerprint)
+        wanted = self._desired.engines(device.deployment, fingerprint)
         models = [_compare(one, device.snapshot) for one in wanted]
         models += _leftovers(wanted, device.snapshot)
         assessment = Assessment(device, fingerprint, wanted, models)
@@ -111,14 +111,16 @@ class Drift:
             obstacle=next(filter(None, [*own.values(), shared]), None),
         )
 
-    def _all_stopped_by(self, found: Device | Absent, error: OrchestrateError) -> list[ModelStatus]:
+    def _all_stopped_by(
+        self, found: Device | UnavailableDevice, error: OrchestrateError
+    ) -> list[ModelStatus]:
         state: State = "unreachable" if isinstance(error, Unreachable) else "blocked"
         return [
             ModelStatus(model.name, model.engine.file_name(), state, error.cause, error.remedy)
-            for _, model in self._wishlist.models(found.deployment)
+            for _, model in self._desired.models(found.deployment)
         ]
 
-    def _hold_on(self, device: Device, wanted: list[Wanted]) -> Blocked | None:
+    def _hold_on(self, device: Device, wanted: list[DesiredEngine]) -> Blocked | None:
         """A device's own holds bind it. Those of others do while the release is live nowhere."""
         if self._ignore_holds:
             return None
@@ -133,7 +135,7 @@ class Drift:
                 )
         return None
 
-    def _engine_obstacle(self, wanted: Wanted) -> Blocked | None:
+    def _engine_obstacle(self, wanted: DesiredEngine) -> Blocked | None:
         """Why no host of its fingerprint can build an engine that none has."""
         if wanted.key not in self._obstacles:
             is_stored = self._store and isinstance(self._store.get(wanted.key), Entry)
@@ -141,7 +143,7 @@ class Drift:
             self._obstacles[wanted.key] = None if exists else self._plan(wanted)
         return self._obstacles[wanted.key]
 
-    def _plan(self, wanted: Wanted) -> Blocked | None:
+    def _plan(self, wanted: DesiredEngine) -> Blocked | None:
         first = None
         for target in self.peers(wanted.fingerprint):
             try:
@@ -152,7 +154,7 @@ class Drift:
         return first
 
 
-def _compare(wanted: Wanted, snapshot: Snapshot) -> ModelStatus:
+def _compare(wanted: DesiredEngine, snapshot: Snapshot) -> ModelStatus:
     name, file = wanted.model.name, wanted.file
     if not snapshot.live or file not in snapshot.live.engines:
         damaged = snapshot.current and not snapshot.live
@@ -167,7 +169,7 @@ def _compare(wanted: Wanted, snapshot: Snapshot) -> ModelStatus:
     return ModelStatus(name, file, "stale" if reason else "current", reason, manifest=manifest)
 
 
-def _leftovers(wanted: list[Wanted], snapshot: Snapshot) -> Iterator[ModelStatus]:
+def _leftovers(wanted: list[DesiredEngine], snapshot: Snapshot) -> Iterator[ModelStatus]:
     for file, engine in snapshot.live.engines.items() if snapshot.live else ():
         if all(one.file != file for one in wanted):
             manifest = snapshot.manifest(file)

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from orchestrator.dispatch.scripts import call_script
-from orchestrator.dispatch.transport import reconnecting
+from orchestrator.building.context import Context
 from orchestrator.errors import Blocked, OrchestrateError
-from orchestrator.fleet.steps import Step
+from orchestrator.fleet.steps import StepJob
 from orchestrator.fleet.survey import Device
-from orchestrator.pipeline.context import Context
+from orchestrator.remote.jobs.scripts import call_script
+from orchestrator.remote.transports.base import reconnecting
 
 SECONDS_BETWEEN_SIGNS_OF_LIFE = 2
 
@@ -17,7 +17,7 @@ SECONDS_BETWEEN_SIGNS_OF_LIFE = 2
 @contextmanager
 def application_stopped(device: Device, context: Context) -> Iterator[None]:
     """If this process dies in the block, the device restarts it once no build is running."""
-    step, over = Step(device, "pause", context), threading.Event()
+    step, over = StepJob(device, "pause", context), threading.Event()
     request = {"folder": step.start().folder}
 
     def signs_of_life() -> Iterator[bytes]:

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from orchestrator.errors import Blocked, InputError, OrchestrateError, Unreachable
-from orchestrator.fleet.deployments import Deployment
+from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.snapshot import HistoryEntry
-from orchestrator.planning.facts import Fingerprint
+from orchestrator.platforms.facts import Fingerprint
 from orchestrator.store.manifest import Manifest
 
 State = Literal["current", "stale", "missing", "blocked", "unreachable"]
@@ -16,7 +16,7 @@ Status = Literal[
     "current", "planned", "updated", "rolled_back", "skipped", "blocked", "failed", "unreachable"
 ]
 Source = Literal["store", "device", "build"]
-Trouble = Literal["blocked", "failed", "unreachable"]
+ErrorStatus = Literal["blocked", "failed", "unreachable"]
 
 _EXIT_CODES = {"stale": 1, "missing": 1, "failed": 1, "blocked": 3, "unreachable": 4}
 
@@ -82,7 +82,7 @@ class EngineResult:
     key: str
     fingerprint: Fingerprint
     source: Source
-    status: Literal["planned", "ready"] | Trouble
+    status: Literal["planned", "ready"] | ErrorStatus
     host: str | None = None
     size: int | None = None
     reason: str | None = None
@@ -117,7 +117,7 @@ class DeviceResult:
         cls, deployment: Deployment, error: OrchestrateError, release: str | None = None
     ) -> "DeviceResult":
         details = {"reason": error.cause, "remedy": error.remedy, "release": release}
-        return cls.of(deployment, trouble_of(error), **details)
+        return cls.of(deployment, status_of_error(error), **details)
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def hosts_by_remedy(remedies: Iterable[tuple[str, str | None]]) -> dict[str, lis
     return hosts
 
 
-def trouble_of(error: OrchestrateError) -> Trouble:
+def status_of_error(error: OrchestrateError) -> ErrorStatus:
     if isinstance(error, Unreachable):
         return "unreachable"
     return "blocked" if isinstance(error, Blocked | InputError) else "failed"

@@ -4,42 +4,42 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.fleet.deployments import Deployment
-from orchestrator.fleet.parcel import Parcel
+from orchestrator.building.context import Context
+from orchestrator.fleet.bundle import ReleaseBundle
+from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.results import DeviceResult
 from orchestrator.fleet.visits import visit
-from orchestrator.pipeline.context import Context
 
 _SUCCESSES = ("updated", "current", "planned")
 _BAD_EVENTS = ("refused", "failed", "abandoned")
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Delivery:
     result: DeviceResult
     blames_release: bool = False
     """Unlike a full disk or an offline host, this may happen to the next device too."""
 
 
 class Rollout:
-    def __init__(self, deliver: Callable[[Parcel], Attempt], context: Context) -> None:
+    def __init__(self, deliver: Callable[[ReleaseBundle], Delivery], context: Context) -> None:
         self._deliver, self._context = deliver, context
         self._failures: list[str] = []
         self.results: dict[Deployment, DeviceResult] = {}
         self.halted: str | None = None
 
-    def run(self, parcels: Sequence[Parcel]) -> None:
-        self._canaries(parcels)
-        rest = [parcel for parcel in parcels if parcel.device.deployment not in self.results]
+    def run(self, bundles: Sequence[ReleaseBundle]) -> None:
+        self._canaries(bundles)
+        rest = [bundle for bundle in bundles if bundle.device.deployment not in self.results]
         size = self._context.config.fleet.wave
         for number, start in enumerate(range(0, len(rest), size), 1):
             self._wave(rest[start : start + size], number)
 
-    def _canaries(self, parcels: Sequence[Parcel]) -> None:
+    def _canaries(self, bundles: Sequence[ReleaseBundle]) -> None:
         """A device that gives no verdict, being offline or full, is replaced by the next."""
-        queues: dict[str, deque[Parcel]] = {}
-        for parcel in sorted(parcels, key=_failed_last_time):
-            queues.setdefault(parcel.id, deque()).append(parcel)
+        queues: dict[str, deque[ReleaseBundle]] = {}
+        for bundle in sorted(bundles, key=_failed_last_time):
+            queues.setdefault(bundle.id, deque()).append(bundle)
         while queues and not self.halted:
             canaries = [queue.popleft() for queue in queues.values()]
             self._wave(canaries, 0)
@@ -48,9 +48,9 @@ class Rollout:
                 if passed or not queues[canary.id]:
                     del queues[canary.id]
 
-    def _wave(self, parcels: Sequence[Parcel], number: int) -> None:
-        def attempt(parcel: Parcel) -> None:
-            device = parcel.device
+    def _wave(self, bundles: Sequence[ReleaseBundle], number: int) -> None:
+        def attempt(bundle: ReleaseBundle) -> None:
+            device = bundle.device
             if self.halted:
                 self.results[device.deployment] = DeviceResult.of(
                     device.deployment,
@@ -59,12 +59,12 @@ class Rollout:
                     release=device.snapshot.current,
                 )
                 return
-            done = self._deliver(parcel)
+            done = self._deliver(bundle)
             self.results[device.deployment] = replace(done.result, wave=number)
             if done.blames_release:
                 self._count_failure(device.host.name, is_canary=number == 0)
 
-        visit(parcels, lambda parcel: parcel.device.host, attempt, self._context)
+        visit(bundles, lambda bundle: bundle.device.host, attempt, self._context)
 
     def _count_failure(self, host: str, *, is_canary: bool) -> None:
         self._failures.append(host)
@@ -74,7 +74,7 @@ class Rollout:
             self.halted = self.halted or f"{', '.join(self._failures)} failed"
 
 
-def _failed_last_time(parcel: Parcel) -> bool:
+def _failed_last_time(bundle: ReleaseBundle) -> bool:
     """One broken device must not be the canary of every run."""
-    history = parcel.device.snapshot.history
+    history = bundle.device.snapshot.history
     return bool(history) and history[-1].event in _BAD_EVENTS

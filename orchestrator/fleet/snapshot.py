@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from orchestrator.errors import InputError
-from orchestrator.fleet.wanted import Wanted, release_id
+from orchestrator.fleet.desired import DesiredEngine, release_id
 from orchestrator.store.manifest import FileName, Manifest, Sha256, Tensor, parse_manifest
 from orchestrator.text import printable
 from orchestrator.values import Record, digest_of
@@ -71,7 +71,7 @@ class Hold(Record):
     by: Line
     at: AwareDatetime
 
-    def covers(self, engines: Sequence[Wanted]) -> bool:
+    def covers(self, engines: Sequence[DesiredEngine]) -> bool:
         marks = {mark for engine in engines for mark in (engine.key, engine.source)}
         brought = (self.keys, self.sources)
         return self.id == release_id(engines) or any(b and marks.issuperset(b) for b in brought)

@@ -8,23 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from orchestrator.config.deploy import Upkeep
-from orchestrator.dispatch.failures import explain
-from orchestrator.dispatch.job import PYTHON, Job, JobStatus
-from orchestrator.dispatch.native import NativeRunner
-from orchestrator.dispatch.scripts import parse_reply, read_reply
-from orchestrator.dispatch.transport import Transport
-from orchestrator.dispatch.workspace import Workspace
+from orchestrator.building.context import Context
+from orchestrator.config.deploy import DeploySettings
 from orchestrator.errors import BuildFailed, OrchestrateError, Unreachable
-from orchestrator.fleet.deployments import Deployment
+from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.results import DeviceResult, Status
 from orchestrator.fleet.snapshot import Line, ReleaseName
-from orchestrator.fleet.survey import Absent, Device, Survey, look_again
+from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, read_again
 from orchestrator.fleet.visits import visit
-from orchestrator.pipeline.context import Context
-from orchestrator.planning.environment import application_environment
-from orchestrator.planning.facts import Target
-from orchestrator.planning.hardware import BUILDER_MEMORY_MIB, MIB
+from orchestrator.platforms.environment import application_environment
+from orchestrator.platforms.facts import Target
+from orchestrator.platforms.hardware import BUILDER_MEMORY_MIB, MIB
+from orchestrator.remote.jobs.failures import explain
+from orchestrator.remote.jobs.job import PYTHON, Job, JobStatus
+from orchestrator.remote.jobs.scripts import parse_reply, read_reply
+from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.runners.native import NativeLauncher
+from orchestrator.remote.transports.base import Transport
 from orchestrator.values import Record
 
 Action = Literal["install", "rollback", "pause", "settle"]
@@ -47,7 +47,7 @@ class Outcome(Record):
         return DeviceResult.of(deployment, statuses.get(self.status, "blocked"), **details)
 
 
-class Step:
+class StepJob:
     def __init__(self, device: Device, action: Action, context: Context) -> None:
         self._device, self._action = device, action
         self._reporter = context.reporter.about(device.host.name)
@@ -69,13 +69,13 @@ class Step:
 
     def start(self, inputs: dict[str, Path] | None = None, **order: Any) -> JobStatus:
         deployment = self._device.deployment
-        spec = deployment.upkeep.model_dump(exclude=_COMMANDS) | {
+        spec = deployment.settings.model_dump(exclude=_COMMANDS) | {
             "action": self._action,
             "path": deployment.path,
             "revision": self._device.snapshot.revision,
             "by": operator(),
         }
-        commands = deployment.upkeep.model_dump(include=_COMMANDS)
+        commands = deployment.settings.model_dump(include=_COMMANDS)
         job = Job(
             id=self._id,
             title=f"{self._action} in {deployment.path}",
@@ -85,7 +85,7 @@ class Step:
             secrets={"ORCHESTRATE_COMMANDS": json.dumps(commands)},
             needs_slot=False,  # A rollback must not queue behind a half-hour build.
         )
-        status = self._workspace.submit(job, NativeRunner(self.transport), self._reporter)
+        status = self._workspace.submit(job, NativeLauncher(self.transport), self._reporter)
         self.started = True
         return status
 
@@ -115,9 +115,9 @@ def operator() -> str:
     return f"{user}@{socket.gethostname()}"
 
 
-def memory_needed_mib(upkeep: Upkeep, size: int) -> int:
+def memory_needed_mib(settings: DeploySettings, size: int) -> int:
     """To build a model, or to load an engine, of `size` bytes."""
-    declared = upkeep.min_free_mib
+    declared = settings.min_free_mib
     return BUILDER_MEMORY_MIB + size // MIB if declared is None else declared
 
 
@@ -125,7 +125,7 @@ def load_test(device: Device, largest_file: int, context: Context) -> dict[str, 
     """The part of an order that says how to load engines where the application runs."""
     environment = application_environment(device.target)
     return {
-        "memory_mib": memory_needed_mib(device.deployment.upkeep, largest_file),
+        "memory_mib": memory_needed_mib(device.deployment.settings, largest_file),
         "loader": {
             "generation": environment.generation,
             "tensorrt": environment.tensorrt,
@@ -136,7 +136,7 @@ def load_test(device: Device, largest_file: int, context: Context) -> dict[str, 
 
 
 def _docker_flags(target: Target, context: Context) -> list[str]:
-    from orchestrator.dispatch.docker_access import gpu_access
+    from orchestrator.remote.runners.docker.gpu_access import gpu_access
 
     access = gpu_access(context.connections.open(target.host), target.facts)
     variables = {"HOME": "/tmp", "LC_ALL": "C.UTF-8"} | access.variables
@@ -149,21 +149,21 @@ def _docker_flags(target: Target, context: Context) -> list[str]:
     ]
 
 
-def settle(survey: Survey, context: Context) -> Survey:
+def recover(survey: Survey, context: Context) -> Survey:
     """Have each device finish what an earlier step left undone, and look at it again."""
 
-    def finish(device: Device) -> Device | Absent:
+    def finish(device: Device) -> Device | UnavailableDevice:
         reporter = context.reporter.about(device.host.name)
         reporter.note(f"settling: {device.snapshot.unsettled}")
         try:
-            outcome = Step(device, "settle", context).run()
+            outcome = StepJob(device, "settle", context).run()
             if outcome.status == "rejected":
                 reporter.warn(str(outcome.reason))
             elif outcome.status != "done":
                 raise BuildFailed(str(outcome.reason), outcome.remedy)
-            return look_again(device, context)
+            return read_again(device, context)
         except OrchestrateError as error:
-            return Absent(device.deployment, error)
+            return UnavailableDevice(device.deployment, error)
 
     unsettled = [device for device in survey.devices if device.snapshot.unsettled]
     after = iter(visit(unsettled, lambda device: device.host, finish, context))

@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from orchestrator.building.context import Context
 from orchestrator.config.hosts import Host
-from orchestrator.dispatch.scripts import call_script, read_reply
-from orchestrator.dispatch.targets import UnavailableTarget, probe_hosts
-from orchestrator.dispatch.transport import reconnecting
 from orchestrator.errors import Blocked, OrchestrateError
-from orchestrator.fleet.deployments import Deployment
+from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.snapshot import FORMAT_VERSION, Snapshot
 from orchestrator.fleet.visits import visit
-from orchestrator.pipeline.context import Context
-from orchestrator.planning.facts import Target
+from orchestrator.platforms.facts import Target
+from orchestrator.remote.jobs.scripts import call_script, read_reply
+from orchestrator.remote.targets import UnavailableTarget, probe_hosts
+from orchestrator.remote.transports.base import reconnecting
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Absent:
+class UnavailableDevice:
     """A deployment that could not be looked at."""
 
     deployment: Deployment
@@ -39,9 +39,9 @@ class Absent:
 
 @dataclass(frozen=True)
 class Survey:
-    chosen: list[Device | Absent]
+    chosen: list[Device | UnavailableDevice]
     """The deployments that the command is about, in the order of their declaration."""
-    bystanders: list[Device]
+    other_builders: list[Device]
     """Those of builders that `--limit` leaves out."""
     targets: list[Target]
     """Every host that answered."""
@@ -71,14 +71,14 @@ def survey(
     reporter, finished = context.reporter.about("fleet"), itertools.count(1)
     targets: dict[str, Target] = {}
 
-    def look_at(host: Host) -> list[Device | Absent]:
+    def look_at(host: Host) -> list[Device | UnavailableDevice]:
         own = by_host.get(host.name, [])
         try:
             targets[host.name] = target = probe_again(host, context)
             snapshots = _read(target.host, [d.path for d in own], context, rehash) if own else []
             return [Device(d, target, found) for d, found in zip(own, snapshots, strict=True)]
         except OrchestrateError as error:
-            return [Absent(deployment, error) for deployment in own]
+            return [UnavailableDevice(deployment, error) for deployment in own]
         finally:
             reporter.progress(next(finished) / len(hosts))
 
@@ -87,7 +87,7 @@ def survey(
     reporter.done()
     return Survey(
         chosen=[one for one in found if one.deployment.host.name in chosen],
-        bystanders=[
+        other_builders=[
             one for one in found if isinstance(one, Device) and one.host.name not in chosen
         ],
         targets=[targets[host.name] for host in hosts if host.name in targets],
@@ -101,7 +101,7 @@ def probe_again(host: Host, context: Context) -> Target:
     return target
 
 
-def look_again(device: Device, context: Context) -> Device:
+def read_again(device: Device, context: Context) -> Device:
     [snapshot] = _read(device.host, [device.deployment.path], context, rehash=False)
     return replace(device, snapshot=snapshot)
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from orchestrator.building.context import Context
 from orchestrator.config.hosts import Host
 from orchestrator.errors import OrchestrateError
-from orchestrator.pipeline.context import Context
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

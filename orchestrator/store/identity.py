@@ -8,10 +8,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.int8.inputs import input_digests
-from orchestrator.models.base import Model
+from orchestrator.formats.base import Model
 from orchestrator.options import PATH_OPTIONS, Options
-from orchestrator.planning.facts import Fingerprint
+from orchestrator.platforms.facts import Fingerprint
+from orchestrator.quantisation.inputs import input_digests
 from orchestrator.store.digests import Digests
 from orchestrator.text import require_file
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AwareDatetime, Field, ValidationError
 
 from orchestrator.errors import InputError
-from orchestrator.planning.facts import Facts, Fingerprint
+from orchestrator.platforms.facts import Facts, Fingerprint
 from orchestrator.text import read_text
 from orchestrator.values import Record
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.models.base import Model
+from orchestrator.formats.base import Model
 from orchestrator.store.digests import Digests
 from orchestrator.store.manifest import Manifest, PluginFile, manifest_path, read_manifest
 

@@ -15,7 +15,7 @@ from orchestrator.files import (
     sync,
     temporary_name,
 )
-from orchestrator.models.base import Model
+from orchestrator.formats.base import Model
 from orchestrator.store.digests import Digests
 from orchestrator.store.engines import Entry
 from orchestrator.store.manifest import Manifest, manifest_path, read_manifest
@@ -38,7 +38,7 @@ def publish(
     with locked(folder):
         for leftover in folder.glob(TEMPORARY_NAMES):
             leftover.unlink()
-        updates = [_Update(publication, digests, force) for publication in publications]
+        updates = [_EngineUpdate(publication, digests, force) for publication in publications]
         apply_together(updates)
         sync(folder)
         for publication in publications:
@@ -46,7 +46,7 @@ def publish(
     return [update.manifest for update in updates]
 
 
-class _Update:
+class _EngineUpdate:
     """The change from what is at one destination to what should be."""
 
     def __init__(self, publication: Publication, digests: Digests, force: bool) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from orchestrator.errors import InputError
 from orchestrator.files import replacing, write_atomically
-from orchestrator.planning.facts import Fingerprint
+from orchestrator.platforms.facts import Fingerprint
 from orchestrator.text import require_file
 
 MAX_CACHE_BYTES = 1 << 30

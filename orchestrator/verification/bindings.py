@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from orchestrator.models.graph import TensorSpec
+from orchestrator.graph.graph import TensorSpec
 from orchestrator.store.manifest import Check, Tensor
 
 # Before TensorRT 10, these come out as their 32-bit kin.

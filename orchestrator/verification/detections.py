@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from orchestrator.models.detections import (
+from orchestrator.graph.graph import Array
+from orchestrator.heads.detections import (
     NMS_THRESHOLD,
     SCORE_THRESHOLD,
     Detections,
@@ -12,7 +13,6 @@ from orchestrator.models.detections import (
     detect,
     overlaps,
 )
-from orchestrator.models.graph import Array
 from orchestrator.options import Layout, Precision, Size
 from orchestrator.store.manifest import Check
 
@@ -28,7 +28,7 @@ def compare_detections(
     size: Size,
     precision: Precision,
 ) -> Check:
-    """Each side's clear detections must be among the other's rows, one picture at a time.
+    """Each side's clear detections must be among the other's rows, one image at a time.
 
     Rows are searched before NMS where there are any, since NMS turns tiny changes into large ones.
     """

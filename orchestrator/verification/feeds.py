@@ -1,5 +1,7 @@
-"""The inputs that an engine is tried on."""
+"""The inputs that an engine is run on, and the .npz files that carry tensors to and from a job."""
 
+import zipfile
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +9,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from orchestrator.models.base import Model
-from orchestrator.models.graph import Array, TensorSpec
-from orchestrator.models.picture_files import list_pictures
-from orchestrator.models.pictures import load_picture, normalise
-from orchestrator.models.reference import Tensors
+from orchestrator.data.image_files import list_images
+from orchestrator.data.preprocessing import load_image, normalise
+from orchestrator.errors import BuildFailed
+from orchestrator.formats.base import Model
+from orchestrator.graph.graph import Array, TensorSpec
+from orchestrator.graph.reference import Tensors
 from orchestrator.options import Preprocessing
 
 MAX_SAMPLES = 16
@@ -21,8 +24,8 @@ _UNFIXED_BATCH = 2
 @dataclass(frozen=True)
 class Feed:
     tensors: Tensors
-    pictures: int = 0
-    """How many rows of the batch are the user's own pictures."""
+    images: int = 0
+    """How many rows of the batch are the user's own images."""
 
     @property
     def batch(self) -> int:
@@ -46,20 +49,20 @@ def make_feeds(model: Model, inputs: Sequence[TensorSpec], samples: Path | None)
         for shapes in variants
     ]
     if samples and model.preprocessing:
-        pictures = list_pictures(samples)
-        spread = pictures[:: -(-len(pictures) // MAX_SAMPLES)]
-        feeds += picture_feeds(spread, model.preprocessing, inputs[0], variants[0][0])
+        images = list_images(samples)
+        spread = images[:: -(-len(images) // MAX_SAMPLES)]
+        feeds += image_feeds(spread, model.preprocessing, inputs[0], variants[0][0])
     return feeds
 
 
-def picture_feeds(
+def image_feeds(
     paths: Sequence[Path], preprocessing: Preprocessing, spec: TensorSpec, shape: tuple[int, ...]
 ) -> list[Feed]:
-    """Whole batches of pictures; the last is filled up with repeats."""
+    """Whole batches of images; the last is filled up with repeats."""
     feeds = []
     for start in range(0, len(paths), shape[0]):
         batch = [
-            load_picture(p, preprocessing, shape).pixels for p in paths[start : start + shape[0]]
+            load_image(p, preprocessing, shape).pixels for p in paths[start : start + shape[0]]
         ]
         tensor = normalise(np.resize(np.stack(batch), shape), preprocessing)
         feeds.append(Feed({spec.name: tensor.astype(spec.dtype)}, len(batch)))
@@ -97,3 +100,31 @@ def _blotches(
     pixels: Array = (planes + random.uniform(0, 31, planes.shape)).astype(np.uint8)
     pixels = pixels.reshape(batch, channels, height, width)
     return pixels if is_planar else pixels.transpose(0, 2, 3, 1)
+
+
+MAX_UNPACKED_BYTES = 4 << 30
+_FAULTS = (OSError, ValueError, TypeError, EOFError, MemoryError, RuntimeError, OverflowError)
+
+
+def write_tensors(path: Path, tensors: Tensors) -> None:
+    # np.savez takes names as keywords, so it fails on a tensor that is called `file`.
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, values in tensors.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, values, allow_pickle=False)
+
+
+def read_tensors(path: Path) -> Tensors:
+    """Read what a device sent, which is trusted with neither pickles nor sizes."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES:
+                raise ValueError("it is too large")
+            tensors = {name: np.asarray(archive[name]) for name in archive.files}
+        if any(values.dtype.kind not in "biuf" for values in tensors.values()):
+            raise ValueError("it holds something other than numbers")
+    except (*_FAULTS, zipfile.BadZipFile, zlib.error) as error:
+        raise BuildFailed(
+            f"The builder's {path.name} cannot be read: {error}.", "Run the command again."
+        ) from error
+    return tensors

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from orchestrator.models.graph import Array
-from orchestrator.models.reference import Tensors
+from orchestrator.graph.graph import Array
+from orchestrator.graph.reference import Tensors
+from orchestrator.heads.tensors import SMALLEST_DETECTOR_SCALE, TOLERANCES
 from orchestrator.options import Precision
 from orchestrator.store.manifest import Check
-from orchestrator.verification.tensors import SMALLEST_DETECTOR_SCALE, TOLERANCES
 
 MAX_ROWS_SOUGHT = 1000
 

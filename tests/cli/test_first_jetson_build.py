@@ -6,8 +6,8 @@ import shlex
 
 import pytest
 
-from orchestrator.planning.boards import boards
-from orchestrator.planning.gpus import architecture_of
+from orchestrator.platforms.boards import boards
+from orchestrator.platforms.gpus import architecture_of
 from tests.rigs.jetson import Jetson
 from tests.rigs.sshd import SshClient
 from tests.support.cli import orchestrate

@@ -7,12 +7,12 @@ import pytest
 import tomlkit
 
 from orchestrator.config.hosts import Host, ImageSettings
-from orchestrator.dispatch.connections import Connections
-from orchestrator.dispatch.docker_images import build_image, pull_image
-from orchestrator.dispatch.workspace import Workspace
 from orchestrator.events import SILENT
 from orchestrator.images.catalogue import catalogue, find_image
 from orchestrator.images.recipe import recipe_for
+from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.runners.docker.image_jobs import build_image, pull_image
+from orchestrator.remote.transports.connections import Connections
 from tests.rigs.bases import python_base
 from tests.rigs.dockerd import Dockerd
 from tests.rigs.image_servers import Index, Registry

@@ -7,7 +7,7 @@ import pytest
 
 import orchestrator
 from orchestrator.config.load import load_config
-from orchestrator.models.lookup import select
+from orchestrator.formats.lookup import find_models
 from orchestrator.store.engines import Store
 from orchestrator.store.identity import identify
 from orchestrator.values import digest_of
@@ -116,7 +116,7 @@ SAME_AS = [
 def key_of(model, fingerprint=XAVIER, **options):
     """The only user of internals. Paths start at the working folder."""
     fingerprint = orchestrator.Manifest.model_fields["fingerprint"].annotation(**fingerprint)
-    selection = select(model, orchestrator.Options(**options), load_config())
+    selection = find_models(model, orchestrator.Options(**options), load_config())
     [model] = selection.models
     return digest_of(identify(model, selection.options, fingerprint, Store().digests))
 

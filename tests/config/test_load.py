@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from orchestrator.config.load import load_config, parse_config
 from orchestrator.errors import InputError
-from orchestrator.models.lookup import select
+from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
 from tests.support.darknet import write_model
 
@@ -46,7 +46,7 @@ def test_it_is_found_from_below_and_its_paths_start_at_it(tmp_path, monkeypatch)
     assert config.hosts["gate-1"].images.base == {"a": "one", "b": "two"}
     assert config.local_host.images.mirror == "registry.example"
 
-    selection = select("people", Options(max_drop=1, precision="fp32"), config)
+    selection = find_models("people", Options(max_drop=1, precision="fp32"), config)
     assert (selection.options.calib, selection.options.max_drop) == (root / "frames", 1)
     assert selection.models[0].engine.file_name() == "people-128x64.trt"
 

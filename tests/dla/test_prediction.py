@@ -1,12 +1,12 @@
 import pytest
 
+from orchestrator.capabilities import capabilities_of
 from orchestrator.dla.prediction import predict_placement
-from orchestrator.models.dialect import dialect_of
 from tests.support.small_graphs import SmallGraph
 
 
 def predict(graph, chip="orin", tensorrt="8.5.2"):
-    return predict_placement(graph, chip, dialect_of(tensorrt))
+    return predict_placement(graph, chip, capabilities_of(tensorrt))
 
 
 @pytest.mark.parametrize(

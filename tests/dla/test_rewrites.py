@@ -2,27 +2,27 @@ import numpy as np
 import onnx
 import pytest
 
+from orchestrator.capabilities import capabilities_of
 from orchestrator.dla.prediction import predict_placement
 from orchestrator.dla.rewrites import rewrite_for_dla
-from orchestrator.int8.cache import fit_scales, missing_scales
-from orchestrator.models.dialect import dialect_of
-from orchestrator.models.topology import Topology
+from orchestrator.graph.topology import Topology
+from orchestrator.quantisation.cache import fit_scales, missing_scales
 from tests.support.shapes import shapes_model
 from tests.support.small_graphs import SmallGraph, operators, run
 
-TRT7, TRT8 = dialect_of("7.1.3"), dialect_of("8.2.1")
+TRT7, TRT8 = capabilities_of("7.1.3"), capabilities_of("8.2.1")
 
 
-def rewritten(graph, dialect=TRT8, tolerance=0.0):
+def rewritten(graph, tensorrt=TRT8, tolerance=0.0):
     """The rewritten graph, once it is known to be valid, equal, and wholly for a Xavier's DLA."""
-    result = rewrite_for_dla(graph, dialect)
+    result = rewrite_for_dla(graph, tensorrt)
     onnx.checker.check_model(result.to_proto(), full_check=True)
     expected, actual = run(graph), run(result)
     assert list(actual) == list(expected)
     for name in expected:
         np.testing.assert_allclose(actual[name], expected[name], rtol=0, atol=tolerance)
-    assert predict_placement(graph, "xavier", dialect).fallbacks
-    assert not predict_placement(result, "xavier", dialect).fallbacks
+    assert predict_placement(graph, "xavier", tensorrt).fallbacks
+    assert not predict_placement(result, "xavier", tensorrt).fallbacks
     return result
 
 
@@ -99,19 +99,19 @@ def test_leaky_relu_is_spelt_out_only_where_the_dla_lacks_it():
     assert operators(rewrite_for_dla(graph, TRT8)) == ["LeakyRelu"]
 
 
-@pytest.mark.parametrize("dialect", [TRT7, TRT8], ids=str)
-def test_a_whole_detector_gives_the_same_boxes(dialect):
+@pytest.mark.parametrize("tensorrt", [TRT7, TRT8], ids=str)
+def test_a_whole_detector_gives_the_same_boxes(tensorrt):
     graph = shapes_model().reference()
-    result = rewrite_for_dla(graph, dialect)
+    result = rewrite_for_dla(graph, tensorrt)
     np.testing.assert_allclose(run(result)["detections"], run(graph)["detections"], atol=1e-4)
-    before, after = (predict_placement(each, "xavier", dialect) for each in (graph, result))
+    before, after = (predict_placement(each, "xavier", tensorrt) for each in (graph, result))
     assert len(after.subgraphs) < len(before.subgraphs) or after.dla_layers > before.dla_layers
     left = {
         Topology(result).producers[each.layer].op_type
         for each in after.fallbacks
         if each.layer not in graph.fp32_tensors
     }
-    assert left == ({"Softplus"} if dialect == TRT8 else {"Softplus", "Resize"})
+    assert left == ({"Softplus"} if tensorrt == TRT8 else {"Softplus", "Resize"})
 
 
 def test_one_calibration_serves_before_and_after():

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from orchestrator.capabilities import capabilities_of
 from orchestrator.config.load import Config
 from orchestrator.errors import Blocked
-from orchestrator.models.dialect import dialect_of
-from orchestrator.models.lookup import select
+from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
-from orchestrator.planning.plan import choose_route
+from orchestrator.planning import choose_route
 from tests.support.caffe import declare_input, layer, write_caffe
 from tests.support.darknet import write_model
 from tests.support.modnet import write_modnet
@@ -38,14 +38,14 @@ class Pairing:
     """By benchmarks/hardware, on TensorRT 8.5.2.2."""
     beyond_the_double: tuple = ()
 
-    def select(self, folder, **more):
-        return select(self.source(folder), Options(**self.options, **more), Config(), [folder])
+    def find_models(self, folder, **more):
+        return find_models(self.source(folder), Options(**self.options, **more), Config(), [folder])
 
     def evidence(self, selection, generation):
         """By the planner's rules, `None` if it is blocked; else how it is known to work."""
-        dialect = dialect_of(RELEASES[generation], rtx=generation == "rtx")
+        tensorrt = capabilities_of(RELEASES[generation], rtx=generation == "rtx")
         try:
-            choose_route(selection.models[0], selection.options, dialect)
+            choose_route(selection.models[0], selection.options, tensorrt)
         except Blocked:
             return None
         if generation == "trt8" and self.ran_on_gpu:

@@ -6,16 +6,16 @@ import sys
 
 import pytest
 
+from orchestrator.building.context import Context
+from orchestrator.building.obtain import get_or_build
+from orchestrator.building.request import BuildRequest
 from orchestrator.config.hosts import Host
 from orchestrator.config.load import Config
-from orchestrator.dispatch.connections import Connections
 from orchestrator.errors import Blocked
-from orchestrator.pipeline.context import Context
-from orchestrator.pipeline.obtain import obtain
-from orchestrator.pipeline.request import Request
-from orchestrator.planning.environment import choose_environment
-from orchestrator.planning.facts import Facts, Target
-from orchestrator.planning.plan import make_plan
+from orchestrator.planning import make_plan
+from orchestrator.platforms.environment import choose_environment
+from orchestrator.platforms.facts import Facts, Target
+from orchestrator.remote.transports.connections import Connections
 from tests import doubles
 from tests.docs.pairings import PAIRINGS, RELEASES
 from tests.support.data import DATA, ROOT, needs_data
@@ -58,7 +58,7 @@ def uff_without_docker(tmp_path, monkeypatch):
     box, _ = turing_box(folder, "trt8")
     path = {"PYTHONPATH": os.fspath(ROOT / "tests" / "doubles" / "uff_package")}
     target = box.model_copy(update={"host": host_with(folder, tensorflow_python(), path)})
-    native = "orchestrator.pipeline.native_route"
+    native = "orchestrator.building.native_route"
     monkeypatch.setattr(f"{native}.uff_target", lambda *_: target)
     monkeypatch.setattr(
         f"{native}.uff_environment",
@@ -89,8 +89,8 @@ def test_the_cell_is_true(tmp_path, request, pairing, generation):
             request.getfixturevalue("uff_without_docker")
     with Connections() as connections:
         context = Context(Config(), connections)
-        manifest = obtain(
-            Request.of(selection, plan, context.store.digests), context
+        manifest = get_or_build(
+            BuildRequest.of(selection, plan, context.store.digests), context
         ).entry.manifest
     assert manifest.checks["accuracy"].status == ("passed" if double else "not_run")
     assert len(manifest.plugins) == len(plan.route.plugins)

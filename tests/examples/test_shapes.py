@@ -5,9 +5,9 @@ import cv2
 
 from orchestrator.events import SILENT
 from orchestrator.files import sha256_of
-from orchestrator.int8.dataset import read_dataset
-from orchestrator.models.reference import Reference
+from orchestrator.graph.reference import Reference
 from orchestrator.options import Options
+from orchestrator.quantisation.dataset import read_dataset
 from tests.support.requirements import require_rtx
 from tests.support.shapes import SHAPES_CFG, shapes_model, shapes_pictures
 
@@ -18,8 +18,8 @@ def test_the_weights_are_small_and_trained(tmp_path):
     labelled = shapes_pictures(tmp_path / "labelled", 50, seed=2)
     options = Options(calib=shapes_pictures(tmp_path / "calib", 1), labels=labelled)
     data = read_dataset(model, model.reference(), options, sha256_of, SILENT)
-    outputs = list(data.feeder.run(Reference(model.reference()), data.judging))
-    accuracy = data.accuracy(data.judging, outputs, outputs)
+    outputs = list(data.batcher.run(Reference(model.reference()), data.validation))
+    accuracy = data.accuracy(data.validation, outputs, outputs)
     assert accuracy.fp32 > 98
     assert accuracy.figures["mAP@0.5:0.95"].fp32 > 90
 

@@ -3,7 +3,7 @@ from configparser import ConfigParser
 import pytest
 
 from orchestrator import Blocked, InputError, export_engines
-from orchestrator.models.onnx.model import PRESETS
+from orchestrator.formats.onnx.model import PRESETS
 from tests.support.exports import CLASSIFIER, export_one, write_engine
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.models.detections import DETECTOR_LAYOUTS, candidates
+from orchestrator.heads.detections import DETECTOR_LAYOUTS, candidates
 from orchestrator.options import Size
 from tests.support.exports import DETECTIONS, export_one
 from tests.support.requirements import compile_library, require

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.config.load import load_config
 from orchestrator.errors import InputError
 from orchestrator.fleet import refresh
-from orchestrator.fleet.deployments import declared_deployments
+from orchestrator.fleet.desired import declared_deployments
 from tests.support.darknet import write_model
 
 START = """
@@ -52,9 +52,9 @@ def test_tables_for_one_folder_merge_and_the_later_wins(write):
     gate, kiosk, _, other = declared_deployments(load_config(path))
     chosen = {name: (options.precision, options.batch) for name, options in gate.models.items()}
     assert chosen == {"people": ("int8", 2), "ppe": ("fp32", 2)}
-    assert (gate.upkeep.restart, gate.upkeep.health) == ("particular", "general")
-    assert (kiosk.models["people"].precision, kiosk.upkeep.restart) == ("fp32", "general")
-    assert (other.host.name, other.upkeep.restart) == ("gate-1", None)
+    assert (gate.settings.restart, gate.settings.health) == ("particular", "general")
+    assert (kiosk.models["people"].precision, kiosk.settings.restart) == ("fp32", "general")
+    assert (other.host.name, other.settings.restart) == ("gate-1", None)
     assert other.models["ppe"].model_fields_set == set()
 
 

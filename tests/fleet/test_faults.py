@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from orchestrator.dispatch.uploads import Uploader
 from orchestrator.fleet import refresh, status
+from orchestrator.remote.jobs.upload import Uploader
 from tests.rigs.fleet import PATH, states, statuses
 from tests.rigs.relay import Relay
 from tests.support.cli import orchestrate

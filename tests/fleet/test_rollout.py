@@ -3,39 +3,39 @@
 import threading
 from types import SimpleNamespace
 
-from orchestrator.config.deploy import FleetSettings, Upkeep
+from orchestrator.building.context import Context
+from orchestrator.config.deploy import DeploySettings, FleetSettings
 from orchestrator.config.hosts import Host
 from orchestrator.config.load import Config
-from orchestrator.dispatch.connections import Connections
-from orchestrator.fleet.deployments import Deployment
+from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.results import DeviceResult
-from orchestrator.fleet.rollout import Attempt, Rollout
-from orchestrator.pipeline.context import Context
+from orchestrator.fleet.rollout import Delivery, Rollout
+from orchestrator.remote.transports.connections import Connections
 
 
 def roll_out(names, outcomes=None, last_refused=(), meanwhile=lambda: None, **settings):
     """A host's first letter is its release. Returns each one's wave, and the reason for a halt."""
 
-    def parcel(name):
+    def bundle(name):
         host = Host(name=name)
         history = [SimpleNamespace(event="refused")] * (name in last_refused)
         device = SimpleNamespace(
             host=host,
-            deployment=Deployment(host, "/engines", {}, Upkeep()),
+            deployment=Deployment(host, "/engines", {}, DeploySettings()),
             snapshot=SimpleNamespace(history=history, current=None),
         )
         return SimpleNamespace(id=name[0], device=device)
 
-    def deliver(parcel):
+    def deliver(bundle):
         meanwhile()
-        status = (outcomes or {}).get(parcel.device.host.name, "updated")
-        return Attempt(DeviceResult.of(parcel.device.deployment, status), status == "failed")
+        status = (outcomes or {}).get(bundle.device.host.name, "updated")
+        return Delivery(DeviceResult.of(bundle.device.deployment, status), status == "failed")
 
-    parcels = [parcel(name) for name in names.split()]
+    bundles = [bundle(name) for name in names.split()]
     with Connections() as connections:
         rollout = Rollout(deliver, Context(Config(fleet=FleetSettings(**settings)), connections))
-        rollout.run(parcels)
-    return [rollout.results[parcel.device.deployment].wave for parcel in parcels], rollout.halted
+        rollout.run(bundles)
+    return [rollout.results[bundle.device.deployment].wave for bundle in bundles], rollout.halted
 
 
 def test_a_canary_for_each_release_and_then_waves():

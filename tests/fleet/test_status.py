@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 from builders.onboard.release_layout import stamp
-from orchestrator.dispatch.bandwidth import Bandwidth
-from orchestrator.dispatch.code_archive import code_archive
 from orchestrator.fleet import refresh, status
+from orchestrator.remote.jobs.bandwidth import Bandwidth
+from orchestrator.remote.jobs.upload import code_archive
 from tests.rigs.fleet import PATH, states, statuses
 from tests.rigs.sshd import Sshd
 from tests.support.cli import orchestrate

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 from orchestrator.fleet import refresh, report, status
-from orchestrator.fleet.parcel import Parcel
+from orchestrator.fleet.bundle import ReleaseBundle
 from tests.rigs.fleet import APPLICATION, states, statuses
 
 SECRET = "s3cr3t-hunter2"
@@ -56,7 +56,7 @@ def test_a_stored_engine_reaches_a_device_that_could_not_build_it(pair, monkeypa
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Parcel, "inputs", fill_the_disk)
+        patch.setattr(ReleaseBundle, "inputs", fill_the_disk)
         result = refresh("gate-1")
     assert (statuses(result), result.halted) == (["failed"], None)
     assert "is full" in result.devices[0].reason

@@ -9,7 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.images.catalogue import catalogue, find_image, images_for
 from orchestrator.images.dockerfile import checked_address, context_files, render
 from orchestrator.images.recipe import recipe_for
-from orchestrator.planning.boards import jetpacks
+from orchestrator.platforms.boards import jetpacks
 from orchestrator.values import parse_version
 
 SNAPSHOT = Path(__file__).with_name("dockerfiles.txt")

@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.config.hosts import Host
-from orchestrator.dispatch.connections import Connections
-from orchestrator.dispatch.workspace import Workspace
+from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.transports.connections import Connections
 from tests.rigs.relay import Relay
 from tests.rigs.sshd import SshClient, Sshd
 from tests.support.jobs import IMPATIENT

@@ -17,7 +17,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from orchestrator.planning.boards import boards, jetpacks
+from orchestrator.platforms.boards import boards, jetpacks
 from tests import doubles
 from tests.rigs.sshd import Sshd
 from tests.support.requirements import old_python, require

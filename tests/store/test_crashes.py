@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.files import sha256_of
-from orchestrator.models.darknet.model import load
+from orchestrator.formats.darknet.model import load
 from orchestrator.options import Options
 from orchestrator.store.engines import DamagedEntry, Entry, Store
 from orchestrator.store.manifest import read_manifest

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.store.engines import Store
-from orchestrator.store.selection import prunable
+from orchestrator.store.search import prunable
 from tests.support.disks import filled, small_disk
 from tests.support.stores import add_engine
 

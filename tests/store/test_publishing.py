@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.files import sha256_of
-from orchestrator.models.darknet.model import load
+from orchestrator.formats.darknet.model import load
 from orchestrator.options import Options
 from orchestrator.store.engines import Store
 from orchestrator.store.manifest import read_manifest

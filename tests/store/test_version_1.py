@@ -11,7 +11,7 @@ import pytest
 
 import orchestrator
 from orchestrator.config.load import load_config
-from orchestrator.models.lookup import select
+from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
 from orchestrator.store.engines import Store
 from orchestrator.store.identity import identify
@@ -42,7 +42,7 @@ def test_the_manifest_opens_whole():
 def test_the_same_project_still_finds_its_engine_and_its_timings(store, tmp_path):
     """A changed key would rebuild every fleet."""
     manifest = orchestrator.read_manifest(MANIFEST)
-    selection = select("tiny", Options(), load_config(FROZEN / "project" / "orchestrate.toml"))
+    selection = find_models("tiny", Options(), load_config(FROZEN / "project" / "orchestrate.toml"))
     [model] = selection.models
     identity = identify(model, selection.options, manifest.fingerprint, store.digests)
     assert store.get(digest_of(identity)).manifest == manifest

@@ -5,9 +5,9 @@ import shutil
 
 import numpy as np
 
-from orchestrator.models.caffe.caffemodel import encode_blobs
-from orchestrator.models.caffe.network import read_network
-from orchestrator.models.prototxt import read_prototxt
+from orchestrator.formats.caffe.caffemodel import encode_blobs
+from orchestrator.formats.caffe.network import read_network
+from orchestrator.formats.prototxt import read_prototxt
 from tests.support.data import DATA
 
 

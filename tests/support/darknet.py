@@ -5,8 +5,8 @@ import struct
 
 import numpy as np
 
-from orchestrator.models.darknet.layers import Convolution
-from orchestrator.models.darknet.network import read_network
+from orchestrator.formats.darknet.layers import Convolution
+from orchestrator.formats.darknet.network import read_network
 from tests.support.data import DATA
 
 # The size of a matching weights file, by darknet's own count.

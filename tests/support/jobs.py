@@ -2,9 +2,9 @@
 
 import time
 
-from orchestrator.dispatch.job import Job
-from orchestrator.dispatch.native import NativeRunner
 from orchestrator.events import Reporter
+from orchestrator.remote.jobs.job import Job
+from orchestrator.remote.runners.native import NativeLauncher
 
 IMPATIENT = {"ServerAliveInterval": 1, "ServerAliveCountMax": 1, "ConnectTimeout": 2}
 """Lines of ssh_config under which a dead link shows within seconds."""
@@ -20,7 +20,7 @@ def until_exists(path):
 
 
 def start(workspace, job, **options):
-    return workspace.submit(job, NativeRunner(workspace.transport), **options)
+    return workspace.submit(job, NativeLauncher(workspace.transport), **options)
 
 
 def run_job(workspace, job, **options):

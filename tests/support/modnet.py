@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from orchestrator.models.graph import Weight
-from orchestrator.models.graph_builder import GraphBuilder
+from orchestrator.graph.builder import GraphBuilder
+from orchestrator.graph.graph import Weight
 
 
 def write_modnet(folder, size=None, seed=0):

@@ -1,7 +1,7 @@
 """The trained example model, and labelled pictures for it."""
 
 from examples.shapes.generate import write_pictures
-from orchestrator.models.darknet.model import load
+from orchestrator.formats.darknet.model import load
 from orchestrator.options import Options
 from tests.support.data import ROOT
 

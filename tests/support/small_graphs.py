@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from orchestrator.models.graph import Weight
-from orchestrator.models.graph_builder import GraphBuilder
-from orchestrator.models.reference import Reference
+from orchestrator.graph.builder import GraphBuilder
+from orchestrator.graph.graph import Weight
+from orchestrator.graph.reference import Reference
 
 
 class SmallGraph(GraphBuilder):

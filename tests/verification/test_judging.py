@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from orchestrator.errors import BuildFailed
-from orchestrator.models.graph import TensorSpec
-from orchestrator.models.onnx.model import load
+from orchestrator.formats.onnx.model import load
+from orchestrator.graph.graph import TensorSpec
+from orchestrator.heads.tensors import compare_tensors
 from orchestrator.options import Options, Size
 from orchestrator.store.manifest import Tensor
 from orchestrator.verification.bindings import compare_bindings
 from orchestrator.verification.detections import compare_detections
-from orchestrator.verification.exam import Exam
-from orchestrator.verification.tensor_files import read_tensors, write_tensors
-from orchestrator.verification.tensors import compare_tensors
+from orchestrator.verification.feeds import read_tensors, write_tensors
+from orchestrator.verification.verifier import Verifier
 from tests.support.onnx_models import write_onnx
 
 ROWS = np.random.default_rng(0).uniform(0.05, 0.9, (200, 7)).astype(np.float32)
@@ -121,7 +121,7 @@ def blind_ssd(tmp_path):
             y = Expand(zero, s)
         }""",
     )
-    return Exam(load(path, Options(layout="ssd", preprocessing={})), None)
+    return Verifier(load(path, Options(layout="ssd", preprocessing={})), None)
 
 
 def test_nan_fails_an_ssd_even_where_there_is_nothing_to_find(blind_ssd):

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import orchestrator
-from orchestrator.models.half import to_half
-from orchestrator.models.onnx.model import load
-from orchestrator.models.picking import picked_outputs
-from orchestrator.models.reference import Reference
+from orchestrator.formats.onnx.model import load
+from orchestrator.graph.passes.fp16 import to_fp16
+from orchestrator.graph.reference import Reference
+from orchestrator.graph.topology import reordered_outputs
+from orchestrator.heads.tensors import compare_tensors
 from orchestrator.options import Options
-from orchestrator.verification.exam import Exam
 from orchestrator.verification.rows import compare_rows
-from orchestrator.verification.tensors import compare_tensors
+from orchestrator.verification.verifier import Verifier
 from tests.support.onnx_models import append_best_rows, write_onnx, write_yolov8
 from tests.support.requirements import require_rtx
 from tests.support.shapes import shapes_model, shapes_pictures
@@ -28,12 +28,12 @@ def detector(tmp_path):
 
 def test_fp16_passes_and_wrong_boxes_do_not(detector):
     model = load(detector, Options(preprocessing=PREPROCESSING))
-    exam, half = Exam(model, None), Reference(to_half(model.source))
-    outputs = [half(feed.tensors) for feed in exam.feeds]
-    assert compare_tensors(exam.expected, outputs, None, "fp16").status == "failed"
-    assert exam.check_accuracy(outputs, "fp16").status == "passed"
+    verifier, half = Verifier(model, None), Reference(to_fp16(model.source))
+    outputs = [half(feed.tensors) for feed in verifier.feeds]
+    assert compare_tensors(verifier.expected, outputs, None, "fp16").status == "failed"
+    assert verifier.check_accuracy(outputs, "fp16").status == "passed"
     wider = [{"best": each["best"] * [1, 1, 1.2, 1, 1, 1, 1]} for each in outputs]
-    assert "best has no match for" in exam.check_accuracy(wider, "fp16").reason
+    assert "best has no match for" in verifier.check_accuracy(wider, "fp16").reason
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,12 @@ def test_other_outputs_keep_their_order(tmp_path):
             else_branch = b () => (int64[1,3] e) { e = Cast<to=7>(values) }>
     }"""
     model = load(write_onnx(tmp_path / "m.onnx", text, three=[3], yes=np.array(True)), Options())
-    assert picked_outputs(model.source) == {"positions", "inner"}
-    exam = Exam(model, None)
-    [right] = exam.expected
+    assert reordered_outputs(model.source) == {"positions", "inner"}
+    verifier = Verifier(model, None)
+    [right] = verifier.expected
     for name, status in (("positions", "passed"), ("values", "failed")):
         reversed_one = right | {name: right[name][:, ::-1]}
-        assert exam.check_accuracy([reversed_one], "fp32").status == status
+        assert verifier.check_accuracy([reversed_one], "fp32").status == status
 
 
 def test_a_preset_is_refused_for_another_layout(detector, tmp_path):

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.models.dialect import dialect_of
-from orchestrator.models.graph_builder import GraphBuilder
-from orchestrator.models.ssd.frozen_graph import read_graph
+from orchestrator.capabilities import capabilities_of
+from orchestrator.formats.ssd.frozen_graph import read_graph
+from orchestrator.graph.builder import GraphBuilder
 from orchestrator.options import Options
 from tests.doubles import install
 from tests.support.data import ROOT, needs_data
@@ -33,7 +33,7 @@ DOUBLE = ROOT / "tests" / "doubles" / "uff_package"
 
 def prepare(folder, graph, tensorrt):
     model = load_ssd(graph)
-    native = model.native_source(model.route(dialect_of(tensorrt), Options()), folder)
+    native = model.native_source(model.route(capabilities_of(tensorrt), Options()), folder)
     (folder / "in").mkdir()
     for name, path in native.files.items():
         (folder / "in" / name).symlink_to(path)

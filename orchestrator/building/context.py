@@ -1,0 +1,73 @@
+"""What one command's builds share."""
+
+import re
+import shlex
+import sys
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from orchestrator.config.load import Config
+from orchestrator.errors import InputError
+from orchestrator.events import SILENT, Reporter
+from orchestrator.locations import PACKAGE
+from orchestrator.platforms.facts import Target
+from orchestrator.remote.jobs.bandwidth import Bandwidth
+from orchestrator.remote.targets import UnavailableTarget, resolve_targets
+from orchestrator.remote.transports.connections import Connections
+from orchestrator.store.engines import Store
+from orchestrator.store.manifest import Command
+
+
+def current_command() -> Command:
+    """This process's command line, less any password. Another program's arguments are left out."""
+    program = Path(sys.argv[0])
+    is_ours = program.name == "orchestrate" or program.resolve().parent == PACKAGE
+    argv = ["orchestrate", *sys.argv[1:]] if is_ours else sys.argv[:1]
+    clean = [re.sub(r"(?<=://)[^/@]*:[^/]*@", "", word) for word in argv]
+    return Command(argv=tuple(clean), folder=str(Path.cwd()))
+
+
+@dataclass(frozen=True)
+class Context:
+    config: Config
+    connections: Connections
+    reporter: Reporter = SILENT
+    store: Store = field(default_factory=Store)
+    force: bool = False
+    """Build even what the store holds, and replace any file."""
+    detach: bool = False
+    bandwidth: Bandwidth | None = None
+    command: Command = field(default_factory=current_command)
+    started: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
+    running: dict[str, str] = field(default_factory=dict)
+    """The jobs that would outlive this command, each with the `--target` that reaches it."""
+
+    def about(self, subject: str) -> "Context":
+        return replace(self, reporter=self.reporter.about(subject))
+
+    def waiting(self) -> "Context":
+        """For the short steps around a build, which `--detach` does not leave behind."""
+        return replace(self, detach=False)
+
+    @property
+    def collect_with(self) -> str:
+        argv = [word for word in self.command.argv if word != "--detach"]
+        return f"cd {shlex.quote(self.command.folder)} && {shlex.join(argv)}"
+
+    def left_running(self) -> str:
+        """What to tell a user who interrupts."""
+        return "".join(
+            f"\nJob {job} is still running. Run the same command to attach to it, or stop it "
+            f"with: orchestrate jobs cancel {job} --target {shlex.quote(target)}"
+            for job, target in self.running.copy().items()
+        )
+
+
+def one_target(name: str, flag: str, context: Context) -> Target:
+    target, *others = resolve_targets([name], context.config, context.connections)
+    if others:
+        raise InputError(f"{flag} {name} names several hosts.", "Name one.")
+    if isinstance(target, UnavailableTarget):
+        raise target.error
+    return target

@@ -1,0 +1,130 @@
+"""Checking an engine again, long after it was built."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.building import checks
+from orchestrator.building.context import Context, one_target
+from orchestrator.capabilities import capabilities_of
+from orchestrator.config.load import Config
+from orchestrator.config.validation import validate
+from orchestrator.errors import Blocked, InputError
+from orchestrator.files import sha256_of
+from orchestrator.formats.lookup import find_models
+from orchestrator.options import Options
+from orchestrator.platforms.environment import application_environment, choose_environment
+from orchestrator.platforms.facts import Environment, Target
+from orchestrator.store.identity import differences
+from orchestrator.store.manifest import Check, Manifest
+from orchestrator.verification.verifier import Verifier
+
+
+@dataclass(frozen=True)
+class _Place:
+    target: Target
+    environment: Environment
+
+
+def reverify(
+    manifest: Manifest, engine: Path, target: str | None, samples: Path | None, context: Context
+) -> dict[str, Check]:
+    """Hash the files, then run the engine on `target`, or where it was built if that is known."""
+    files = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
+    altered = [
+        path.name
+        for path, file in zip(files, manifest.delivered, strict=True)
+        if not path.is_file() or sha256_of(path) != file.sha256
+    ]
+    if altered:
+        failure = f"{', '.join(altered)} does not match the manifest"
+        return {"integrity": Check.judged(failure), **checks.not_run("the files are damaged")}
+    verdicts = {"integrity": Check.judged(None, files=len(files))}
+    options = validate(Options, manifest.options, lambda key: f"In the manifest, options.{key}")
+    try:
+        place = _find_place(manifest, options, target, context)
+    except Blocked as obstacle:
+        if target:
+            raise
+        return verdicts | checks.not_run(f"{obstacle.cause} Name a device with --target.")
+
+    verdicts |= _run(manifest, options, files, samples, place, context)
+    if "int8" in manifest.checks:
+        verdicts["int8"] = Check.not_run("the gate runs only in a build; see the manifest")
+    return verdicts
+
+
+def _run(
+    manifest: Manifest,
+    options: Options,
+    files: list[Path],
+    samples: Path | None,
+    place: _Place,
+    context: Context,
+) -> dict[str, Check]:
+    with context.store.scratch() as scratch:
+        verifier = _exam_for(manifest, options, samples, context, scratch)
+        feeds = verifier.write_feeds(scratch) if isinstance(verifier, Verifier) else []
+        finished = checks.run_engine(
+            files, options.dla, feeds, place.target, place.environment, context, scratch
+        )
+        loaded = {"deserialised": Check.judged(checks.load_failure(finished))}
+        if not finished.result.loaded:
+            return checks.not_run("the engine does not load") | loaded
+        if finished.failure:
+            failed = {"accuracy": Check.judged(finished.failure.cause)}
+            return checks.not_run("the engine does not run") | loaded | failed
+        if isinstance(verifier, str):
+            return checks.not_run(verifier) | loaded
+        return checks.judge(finished, verifier, options.precision)
+
+
+def _find_place(manifest: Manifest, options: Options, name: str | None, context: Context) -> _Place:
+    if name is None:
+        name = manifest.target.host if manifest.target.host in context.config.hosts else "local"
+    target = one_target(name, "--target", context)
+    if target.host.app_image:
+        environment = application_environment(target)
+    else:
+        keys = {"generation": manifest.build.generation, "image": options.image}
+        chosen = validate(Options, keys, lambda key: f"In the manifest, {key}")
+        environment = choose_environment(target, chosen, "trt10")
+    if not environment.has_gpu:
+        raise Blocked(f"{target.name} has no GPU to run the engine on.", "Name a device that has.")
+    wanted, found = manifest.fingerprint, environment.fingerprint
+    if wanted != found and not manifest.engine.compute_capabilities:
+        changes = differences({"": wanted.model_dump()}, {"": found.model_dump()})
+        raise Blocked(
+            f"The engine was not built for {target.name}: {', '.join(changes)}.",
+            "Name a device of the engine's fingerprint, or build it again for this one.",
+        )
+    return _Place(target, environment)
+
+
+def _exam_for(
+    manifest: Manifest,
+    options: Options,
+    samples: Path | None,
+    context: Context,
+    scratch: Path,
+) -> Verifier | str:
+    """The exam, if the model's files are still what the engine was built from; else the reason."""
+    record = manifest.model
+    hashes = {role: file.sha256 for role, file in record.files.items()}
+    try:
+        selection = find_models(record.source, options, Config(), [Path(f) for f in record.folders])
+        digests = context.store.digests
+        for model in selection.models:
+            if {role: digests.of(path) for role, path in model.files.items()} == hashes:
+                break
+        else:
+            return "the model's files have changed since the build"
+    except InputError as error:
+        return f"the model cannot be read: {error.cause}"
+    outputs = None
+    if manifest.build.route == "native":
+        route = model.route(capabilities_of(manifest.build.tensorrt), options)
+        outputs = model.native_source(route, scratch).outputs
+    # An INT8 build's samples are the gate's, which passes over unreadable ones.
+    if options.precision != "int8" and options.samples and options.samples.is_dir():
+        samples = samples or options.samples
+    return Verifier(model, samples, outputs)

@@ -1,0 +1,66 @@
+"""The graphs that one exact TensorRT can read."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from orchestrator.errors import Blocked
+from orchestrator.locations import bundled
+from orchestrator.options import Generation
+from orchestrator.text import read_toml
+from orchestrator.values import Version, parse_version
+
+
+@dataclass(frozen=True)
+class TensorRTCapabilities:
+    generation: Generation
+    version: Version
+    min_opset: int
+    max_opset: int
+    opset: int
+    """The opset that converters write."""
+
+    @property
+    def strongly_typed(self) -> bool:
+        """Whether precision comes from the graph, and not from builder flags."""
+        return self.generation in ("trt11", "rtx")
+
+    def at_least(self, *version: int) -> bool:
+        """Compare with a TensorRT version. TensorRT-RTX has the API of TensorRT 11."""
+        return ((11,) if self.generation == "rtx" else self.version) >= version
+
+    def __str__(self) -> str:
+        product = "TensorRT-RTX" if self.generation == "rtx" else "TensorRT"
+        return f"{product} {'.'.join(map(str, self.version))}"
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return read_toml(bundled("targets") / "tensorrt.toml")
+
+
+def _from_row(row: dict[str, Any], version: Version) -> TensorRTCapabilities:
+    return TensorRTCapabilities(
+        row["generation"], version, row["min_opset"], row["max_opset"], row["opset"]
+    )
+
+
+def capabilities_of(tensorrt: str, *, rtx: bool = False) -> TensorRTCapabilities:
+    """The dialect of an exact version, such as `8.2.1`."""
+    version = parse_version(tensorrt)
+    if rtx:
+        return _from_row(_table()["rtx"], version)
+    padded = (*version, 0, 0)
+    rows = [row for row in _table()["releases"] if parse_version(row["since"]) <= padded]
+    if not rows or parse_version(rows[-1]["since"])[0] != version[0]:
+        raise Blocked(
+            f"TensorRT {tensorrt} is not supported.", "Use TensorRT 5, 6, 7, 8, 10 or 11."
+        )
+    return _from_row(rows[-1], version)
+
+
+def oldest_capabilities(generation: Generation) -> TensorRTCapabilities:
+    """The dialect that every release of a generation reads."""
+    rows = [*_table()["releases"], _table()["rtx"]]
+    row = next(row for row in rows if row["generation"] == generation)
+    return _from_row(row, parse_version(row["since"]))

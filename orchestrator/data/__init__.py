@@ -1,0 +1,1 @@
+"""Input images: finding, preprocessing and batching them, and their labels."""

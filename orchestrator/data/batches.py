@@ -1,0 +1,75 @@
+"""Feeding image files to a network, a batch at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.preprocessing import InputImage, load_image, normalisation, normalise
+from orchestrator.errors import Blocked
+from orchestrator.events import SILENT, Reporter
+from orchestrator.files import replacing
+from orchestrator.formats.base import Model
+from orchestrator.graph.graph import Graph
+from orchestrator.graph.reference import Tensors
+from orchestrator.options import Preprocessing, Size
+
+
+@dataclass(frozen=True)
+class Batcher:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    preprocessing: Preprocessing
+
+    @classmethod
+    def of(cls, model: Model, graph: Graph) -> "Batcher":
+        spec, *others = graph.inputs
+        shape = model.profile[spec.name].opt if spec.name in model.profile else spec.shape
+        sides = tuple(side or 0 for side in shape)
+        if others or len(sides) != 4 or not all(sides) or not model.preprocessing:
+            raise Blocked(
+                f"{model.name} does not take one batch of pictures with a known preprocessing.",
+                "Give --calib a TensorRT cache, and leave out --samples.",
+            )
+        return cls(spec.name, sides, spec.dtype, model.preprocessing)
+
+    @property
+    def size(self) -> Size:
+        height, width = self.shape[2:] if self.preprocessing.axes == "nchw" else self.shape[1:3]
+        return Size(width, height)
+
+    def load(self, path: Path) -> InputImage:
+        return load_image(path, self.preprocessing, self.shape)
+
+    def batches(self, paths: Sequence[Path], reporter: Reporter = SILENT) -> Iterator[Tensors]:
+        """Whole batches: the last one repeats its images if they run out."""
+        for start in range(0, len(paths), self.shape[0]):
+            reporter.progress(start / len(paths))
+            pixels = [self.load(path).pixels for path in paths[start : start + self.shape[0]]]
+            batch = normalise(np.resize(np.stack(pixels), self.shape), self.preprocessing)
+            yield {self.name: batch.astype(self.dtype, copy=False)}
+
+    def by_image(self, batches: Iterable[Tensors], count: int) -> Iterator[Tensors]:
+        """Undo `batches` on outputs. One with no batch axis goes whole with each image."""
+        size = self.shape[0]
+        for number, outputs in enumerate(batches):
+            for index in range(min(size, count - number * size)):
+                yield {k: v[index] if v.shape[:1] == (size,) else v for k, v in outputs.items()}
+
+    def run(
+        self, network: Callable[[Tensors], Tensors], paths: Sequence[Path]
+    ) -> Iterator[Tensors]:
+        return self.by_image(map(network, self.batches(paths)), len(paths))
+
+    def write_pixels(self, paths: Sequence[Path], destination: Path) -> dict[str, Any]:
+        """Write a job's calibration pixels, and return the mean and scale that go with them."""
+        header = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), *self.shape[1:])}
+        with replacing(destination) as stream:
+            np.lib.format.write_array_header_1_0(stream, header)
+            for path in paths:
+                stream.write(self.load(path).pixels.tobytes())
+        mean, scale = normalisation(self.preprocessing)
+        return {"mean": mean.tolist(), "scale": scale.tolist()}

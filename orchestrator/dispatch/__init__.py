@@ -1,1 +1,0 @@
-"""Reaching targets, and running detached jobs on them."""

@@ -1,0 +1,118 @@
+"""An engine that is about to be exported, and what its manifest implies."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.errors import Blocked, InputError
+from orchestrator.export.folder import Content, Copy
+from orchestrator.files import sha256_of
+from orchestrator.store.manifest import Manifest, Tensor
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ExportedEngine:
+    manifest: Manifest
+    path: Path
+    names: tuple[str, ...] = ()
+    """Class names that replace the manifest's."""
+
+    @property
+    def name(self) -> str:
+        """The engine's name, which tells variants apart: `yolov4-int8-416`."""
+        return Path(self.manifest.engine.file).stem.strip(". ") or "model"
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.manifest.engine.tensors if tensor.direction == "input"]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.manifest.engine.tensors if tensor.direction == "output"]
+
+    def item_shape(self, tensor: Tensor) -> Shape:
+        """The shape without the batch."""
+        return tensor.shape if self.manifest.engine.implicit_batch else tensor.shape[1:]
+
+    def batch_range(self, tensor: Tensor) -> tuple[int, int]:
+        """The smallest and largest batch that an input takes."""
+        if largest := self.manifest.engine.implicit_batch:
+            return 1, largest
+        if tensor.shape[0] != -1:
+            return tensor.shape[0], tensor.shape[0]
+        settings = self.manifest.model.settings
+        if profile := settings.get("shape", {}).get(tensor.name):
+            return profile[0][0], profile[-1][0]
+        return 1, settings.get("batch", 1)
+
+    def result(self) -> Tensor | None:
+        """The first output that fits the model's layout. TensorRT may have reordered them."""
+        layout = self.manifest.model.layout
+        return next((t for t in self.outputs if _fits(self.item_shape(t), layout)), None)
+
+    def class_count(self) -> int | None:
+        if self.manifest.model.classes or not (result := self.result()):
+            return self.manifest.model.classes
+        shape = self.item_shape(result)
+        counts = {"classes": math.prod(shape), "yolov5": shape[-1] - 5, "yolov8": shape[0] - 4}
+        return counts.get(self.manifest.model.layout or "")
+
+    def files(self, engine_name: str) -> dict[str, Content]:
+        """The engine under a new name, its plugins, and a manifest that goes by that name."""
+        return {
+            **{p.file: Copy(self.path.with_name(p.file), p.sha256) for p in self.manifest.plugins},
+            engine_name: Copy(self.path, self.manifest.engine.sha256),
+            f"{engine_name}.json": self.manifest.delivered_as(engine_name).to_json(),
+        }
+
+    def require_exportable(self) -> None:
+        for plugin in self.manifest.plugins:
+            _require_intact(self.path.with_name(plugin.file), plugin.sha256)
+        _require_intact(self.path, self.manifest.engine.sha256)
+        if self.manifest.build.generation == "rtx":
+            raise Blocked(
+                f"{self.name} is a TensorRT-RTX engine, which Triton and DeepStream cannot load.",
+                "Build it with --target for the machine that will serve it.",
+            )
+
+
+def _fits(shape: Shape, layout: str | None) -> bool:
+    if not shape or min(shape) < 1:
+        return False
+    match layout:
+        case "darknet" | "ssd":
+            return math.prod(shape) % 7 == 0
+        case "yolov5":
+            return len(shape) == 2 and shape[1] > 5
+        case "yolov8":
+            return len(shape) == 2 and shape[0] > 4
+        case _:
+            return layout == "classes" and math.prod(shape) == max(shape)
+
+
+def _require_intact(path: Path, sha256: str) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is missing.", "Build the engine again.")
+    if sha256_of(path) != sha256:
+        raise InputError(f"{path} does not match its manifest's hash.", "Build the engine again.")
+
+
+LABELS_FILE = "labels.txt"
+
+
+def class_labels(source: ExportedEngine) -> list[str]:
+    """The classes' names, else their numbers. Empty if not even their count is known."""
+    model = source.manifest.model
+    names = list(source.names or model.class_names)
+    count = source.class_count() or len(names)
+    if model.layout == "ssd" and names and len(names) == count - 1:
+        names.insert(0, "background")
+    if names and len(names) != count:
+        raise InputError(
+            f"{source.name} has {count} classes, but there are {len(names)} names for them.",
+            "Give --names a file with one line for each class.",
+        )
+    # nvinfer skips an empty line, which would shift every later label.
+    return [" ".join(name.split()) or str(i) for i, name in enumerate(names or [""] * count)]

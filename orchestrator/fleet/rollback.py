@@ -1,0 +1,78 @@
+"""`fleet rollback`: every device returns to its previous release, at once and with no transfer."""
+
+from dataclasses import replace
+
+from orchestrator.building.context import Context
+from orchestrator.errors import Blocked, OrchestrateError
+from orchestrator.fleet.results import DeviceResult, FleetResult
+from orchestrator.fleet.snapshot import Snapshot
+from orchestrator.fleet.steps import StepJob, load_test, recover
+from orchestrator.fleet.survey import Device, Survey, UnavailableDevice
+from orchestrator.fleet.visits import visit
+
+
+def roll_back(survey: Survey, context: Context, *, further: bool, dry_run: bool) -> FleetResult:
+    survey = survey if dry_run else recover(survey, context)
+    # The releases that devices are going back to, or have gone back to already.
+    refuges = {
+        release.id
+        for snapshot in (device.snapshot for device in survey.devices)
+        if (release := snapshot.live if _has_gone_back(snapshot) else snapshot.previous)
+    }
+
+    def undo(found: Device | UnavailableDevice) -> DeviceResult:
+        if isinstance(found, UnavailableDevice):
+            return DeviceResult.of_error(found.deployment, found.error)
+        release = found.snapshot.current
+        if not further and (reason := _why_stay(found.snapshot, refuges)):
+            remedy = "--further takes it back one more."
+            details = {"reason": reason, "remedy": remedy, "release": release}
+            return DeviceResult.of(found.deployment, "skipped", **details)
+        try:
+            return _undo(found, context, dry_run)
+        except OrchestrateError as error:
+            return DeviceResult.of_error(found.deployment, error)
+
+    return FleetResult(tuple(visit(survey.chosen, lambda f: f.deployment.host, undo, context)))
+
+
+def _has_gone_back(snapshot: Snapshot) -> bool:
+    """Whether the last change was undone, by an operator or by a failed health check."""
+    changes = [
+        entry for entry in snapshot.history if entry.event in ("installed", "rolled back", "failed")
+    ]
+    if not changes or not snapshot.live:
+        return False
+    last = changes[-1]
+    was_update = (last.release or "") > snapshot.live.name
+    return last.event == "rolled back" or (last.event == "failed" and was_update)
+
+
+def _why_stay(snapshot: Snapshot, refuges: set[str]) -> str | None:
+    """So that a rerun, or a rollback of a halted rollout, takes no device back too far."""
+    if _has_gone_back(snapshot):
+        return "it has gone back already"
+    if snapshot.live and snapshot.live.id in refuges:
+        return "it has the release that the others go back to"
+    return None
+
+
+def _undo(device: Device, context: Context, dry_run: bool) -> DeviceResult:
+    deployment, snapshot = device.deployment, device.snapshot
+    if not (previous := snapshot.previous):
+        error = Blocked(f"{device.host.name} has no previous release in {deployment.path}.")
+        return DeviceResult.of_error(deployment, error, snapshot.current)
+    detail = f"from release {snapshot.current} to {previous.name}"
+    if dry_run:
+        return DeviceResult.of(deployment, "planned", reason=detail, release=snapshot.current)
+    largest = max((file.size for file in previous.files.values()), default=0)
+    outcome = StepJob(device, "rollback", context).run(
+        to=previous.name,
+        detail=detail,
+        lifts=[previous.id],
+        **load_test(device, largest, context),
+    )
+    result = outcome.result(deployment, "rolled_back", detail)
+    if result.status == "blocked" and not result.remedy:
+        return replace(result, remedy="Put the old model back, and refresh to build it anew.")
+    return result

@@ -1,0 +1,176 @@
+"""Finding Caffe models, and taking them to TensorRT by either route."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.errors import InputError
+from orchestrator.formats.base import EngineFileName, Model, NativeSource, Route, locate
+from orchestrator.formats.caffe.conventions import PNET, Convention, convention_of
+from orchestrator.formats.caffe.native import native_prototxt
+from orchestrator.formats.caffe.network import CaffeNetwork, CaffeTensor, read_network
+from orchestrator.formats.caffe.operation import padded
+from orchestrator.formats.caffe.routes import choose_route
+from orchestrator.formats.prototxt import read_prototxt
+from orchestrator.options import MAX_TENSOR_VALUES, ModelOptions, Options, ShapeRange, Size
+from orchestrator.text import require_file
+
+if TYPE_CHECKING:
+    from orchestrator.graph.graph import Graph
+
+_MTCNN_NETS = ("det1", "det2", "det3")
+_BATCH_AXIS_WARNING = (
+    "Through ONNX, every tensor gains a batch axis. A program written for the Caffe parser's "
+    "engines, whose tensors have 3 dimensions, must be changed to load this one."
+)
+_TRANSPOSED_WARNING = (
+    "This is the original PNet, which takes its picture transposed. Programs written for "
+    "det1_relu do not transpose it, so give them an engine built from that file."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaffeModel(Model):
+    format = "caffe"
+    default_generation = "trt7"
+
+    network: CaffeNetwork
+    warnings: tuple[str, ...] = ()
+
+    def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
+        name = choose_route(self.network, tensorrt, options.route)
+        # The ONNX parsers of TensorRT 5 and 6 drop the batch axis, as the Caffe parser does.
+        gains_axis = name == "onnx" and tensorrt.at_least(7)
+        warnings = (*self.warnings, _BATCH_AXIS_WARNING) if gains_axis else self.warnings
+        return Route(name, tensorrt, for_dla=options.dla is not None, warnings=warnings)
+
+    def graph(self, route: Route) -> Graph:
+        return self._graph(route.tensorrt.opset)
+
+    def reference(self) -> Graph:
+        from orchestrator.graph.builder import REFERENCE_OPSET
+
+        return self._graph(REFERENCE_OPSET)
+
+    def native_source(self, route: Route, scratch: Path) -> NativeSource:
+        from orchestrator.formats.caffe.caffemodel import encode_blobs, read_blobs
+
+        prototxt, caffemodel = scratch / "model.prototxt", scratch / "model.caffemodel"
+        prototxt.write_text(native_prototxt(self.network), encoding="utf-8")
+        caffemodel.write_bytes(encode_blobs(read_blobs(self.files["weights"], self.network)))
+        outputs = [tensor.name for tensor in self.network.outputs]
+        source = {
+            "format": "caffe",
+            "prototxt": f"in/{prototxt.name}",
+            "caffemodel": f"in/{caffemodel.name}",
+            "outputs": outputs,
+            "max_batch": self.settings["batch"],
+        }
+        files = {path.name: path for path in (prototxt, caffemodel)}
+        return NativeSource(source, files, {name: name for name in outputs})
+
+    def describe(self) -> dict[str, Any]:
+        layers = self.network.layers
+        return {
+            "layers": dict(Counter(layer.kind for layer in layers).most_common()),
+            "parameters": sum(math.prod(shape) for layer in layers for shape in layer.blobs),
+            "max_batch": self.settings["batch"],
+        }
+
+    def _graph(self, opset: int) -> Graph:
+        from orchestrator.formats.caffe.caffemodel import read_blobs
+        from orchestrator.formats.caffe.to_onnx import to_onnx
+
+        blobs = read_blobs(self.files["weights"], self.network)
+        return to_onnx(self.network, blobs, opset, dynamic_batch=bool(self.profile))
+
+
+def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
+    if options.shape:
+        raise InputError("--shape is for ONNX models.", "Use --size and --batch.")
+    network, convention = _read(path, options.size)
+    first_input = network.inputs[0].shape
+    batch = options.batch or (convention.batch if convention else first_input[0])
+    _refuse_oversized(network, batch)
+    engine = name or (convention and convention.engine) or path.stem
+    size = {"size": str(Size(first_input[3], first_input[2]))} if len(first_input) == 4 else {}
+    is_original_pnet = convention is PNET and any(x.kind == "PReLU" for x in network.layers)
+    return CaffeModel(
+        name=engine,
+        files={"prototxt": path, "weights": _weights_of(path, options)},
+        engine=EngineFileName(engine),
+        settings={**size, "batch": batch},
+        preprocessing=options.preprocessing or (convention.preprocessing if convention else None),
+        layout=options.layout or (convention.layout if convention else None),
+        profile={t.name: _batch_range(t, batch) for t in network.inputs} if batch > 1 else {},
+        network=network,
+        warnings=(_TRANSPOSED_WARNING,) if is_original_pnet else (),
+    )
+
+
+def find(name: str, folders: Sequence[Path], options: ModelOptions) -> list[Model]:
+    if name == "googlenet":
+        path = locate(name, folders, ["deploy.prototxt"])
+        return [replace(load(path, options), name=name)]
+    if name == "mtcnn":
+        return _find_mtcnn(folders, options)
+    return []
+
+
+def _find_mtcnn(folders: Sequence[Path], options: ModelOptions) -> list[Model]:
+    """--size is PNet's, as the others have fixed inputs; --batch is theirs."""
+    if options.weights:
+        raise InputError(
+            "mtcnn is three networks, so --weights cannot name their weights.",
+            "Put each caffemodel beside its prototxt, under the same name.",
+        )
+    first = locate("mtcnn", folders, ["det1_relu.prototxt", "det1.prototxt"])
+    return [
+        load(
+            first.with_name(first.name.replace("det1", net)),
+            options.model_copy(update={"batch" if net == "det1" else "size": None}),
+            net,
+        )
+        for net in _MTCNN_NETS
+    ]
+
+
+def _read(path: Path, size: Size | None) -> tuple[CaffeNetwork, Convention | None]:
+    root = read_prototxt(path)
+    network = read_network(root, size)
+    if not (convention := convention_of(network)):
+        return network, None
+    if convention.size and not size:
+        network = read_network(root, convention.size)
+    outputs = sorted(network.outputs, key=lambda tensor: convention.outputs.index(tensor.name))
+    return replace(network, outputs=outputs), convention
+
+
+def _weights_of(prototxt: Path, options: ModelOptions) -> Path:
+    path = options.weights or prototxt.with_suffix(".caffemodel")
+    if not options.weights and not path.exists():
+        nearby = sorted(prototxt.parent.glob("*.caffemodel"))
+        example = f", such as {nearby[0]}" if nearby else ""
+        raise InputError(f"{path} does not exist.", f"Name the caffemodel with --weights{example}.")
+    require_file(path)
+    return path
+
+
+def _refuse_oversized(network: CaffeNetwork, batch: int) -> None:
+    for tensor in [*network.inputs, *(top for layer in network.layers for top in layer.tops)]:
+        if batch * math.prod(tensor.shape[1:]) > MAX_TENSOR_VALUES:
+            raise InputError(
+                f"At a batch of {batch}, {tensor.name!r} has over {MAX_TENSOR_VALUES:,} values.",
+                "Use a smaller --batch or --size.",
+            )
+
+
+def _batch_range(tensor: CaffeTensor, batch: int) -> ShapeRange:
+    item = padded(tensor.shape)[1:]
+    return ShapeRange((1, *item), (batch, *item), (batch, *item))

@@ -1,0 +1,189 @@
+"""A prototxt as the network that Caffe would run at test time, with every shape worked out."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import suggest
+from orchestrator.formats.caffe.kinds import HARMLESS_IN_A_LAYER, kind_of, read_operation
+from orchestrator.formats.caffe.operation import Shape, format_shape
+from orchestrator.formats.caffe.shaping import MAX_RANK, read_dims
+from orchestrator.formats.prototxt import Block
+from orchestrator.options import MAX_BATCH, MAX_TENSOR_VALUES, Size
+
+MAX_LAYERS = 10_000
+
+
+@dataclass(eq=False)
+class CaffeTensor:
+    """One value of a blob. A layer that works in place gives the blob a new one."""
+
+    name: str
+    shape: Shape
+    """With the batch that the prototxt declares."""
+
+
+@dataclass(frozen=True)
+class CaffeLayer:
+    name: str
+    kind: str
+    line: int
+    bottoms: list[CaffeTensor]
+    tops: list[CaffeTensor]
+    parameters: dict[str, Any]
+    blobs: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
+class CaffeNetwork:
+    path: Path
+    name: str
+    inputs: list[CaffeTensor]
+    layers: list[CaffeLayer]
+    outputs: list[CaffeTensor]
+
+    def locate(self, layer: CaffeLayer) -> str:
+        return f"layer {layer.name!r} ({self.path}:{layer.line})"
+
+
+def read_network(root: Block, size: Size | None = None) -> CaffeNetwork:
+    """`size` replaces the height and width of the first input."""
+    if "layer" in root and "layers" in root:
+        raise root.error("`layer` and the older `layers` are mixed", "Use one form.", "layers")
+    blocks = root.blocks("layer") or root.blocks("layers")
+    if len(blocks) > MAX_LAYERS:
+        raise root.error(f"there are more than {MAX_LAYERS:,} layers", "Use a smaller model.")
+    wiring = _Wiring(size)
+    wiring.add_inputs(root, root.texts("input"), _declared_shapes(root))
+    stages = set(root.block("state").texts("stage"))
+    name = root.text("name")
+    root.refuse_others(("force_backward", "debug_info"))
+    for block in blocks:
+        if _runs_at_test_time(block, stages):
+            wiring.add_layer(block)
+    if not wiring.layers:
+        raise root.error("no layer computes anything", "Check that this is the deploy prototxt.")
+    return CaffeNetwork(root.path, name, wiring.inputs, wiring.layers, wiring.finish())
+
+
+def _declared_shapes(root: Block) -> list[Shape]:
+    dims = root.integers("input_dim", least=1)
+    shapes = [read_dims(block, least=1) for block in root.blocks("input_shape")]
+    if len(dims) % 4 or (dims and shapes):
+        raise root.error("each input needs four `input_dim` or one `input_shape`", key="input_dim")
+    return shapes or [tuple(dims[start : start + 4]) for start in range(0, len(dims), 4)]
+
+
+def _runs_at_test_time(layer: Block, stages: set[str]) -> bool:
+    def matches(rule: Block) -> bool:
+        conditions = [
+            rule.choice("phase", ("TRAIN", "TEST"), "TEST") == "TEST",
+            rule.integer("min_level", 0) <= 0,
+            rule.integer("max_level", 0) >= 0,
+            stages.issuperset(rule.texts("stage")),
+            stages.isdisjoint(rule.texts("not_stage")),
+        ]
+        rule.refuse_others()
+        return all(conditions)
+
+    include, exclude = layer.blocks("include"), layer.blocks("exclude")
+    if include and exclude:
+        raise layer.error("a layer takes `include` or `exclude`, not both", key="exclude")
+    return any(map(matches, include)) if include else not any(map(matches, exclude))
+
+
+class _Wiring:
+    """Connects layers through the names of their blobs."""
+
+    def __init__(self, size: Size | None) -> None:
+        self.inputs: list[CaffeTensor] = []
+        self.layers: list[CaffeLayer] = []
+        self._size = size
+        self._blobs: dict[str, CaffeTensor] = {}
+        self._unread: dict[str, CaffeTensor] = {}
+        self._weighted: set[str] = set()
+
+    def add_inputs(self, block: Block, names: list[str], shapes: list[Shape]) -> None:
+        if len(names) != len(shapes):
+            raise block.error(
+                f"{len(names)} inputs are declared with {len(shapes)} shapes",
+                "Give each input a shape.",
+                "input",
+            )
+        for name, shape in zip(names, shapes, strict=True):
+            if self._size and not self.inputs:
+                if len(shape) != 4:
+                    raise block.error(f"{name!r} is not a picture", "Leave out --size.")
+                shape = (*shape[:2], self._size.height, self._size.width)
+            if len(shape) < 2 or shape[0] > MAX_BATCH:
+                raise block.error(f"{name!r} needs a batch of up to {MAX_BATCH}, then other axes")
+            if self.inputs and shape[0] != self.inputs[0].shape[0]:
+                raise block.error("the inputs differ in batch size", "Give them all the same.")
+            self.inputs.append(self._write(block, CaffeTensor(name, shape), name))
+
+    def add_layer(self, block: Block) -> None:
+        kind, name = kind_of(block), block.text("name")
+        bottoms, tops = block.texts("bottom"), block.texts("top")
+        if kind == "Input":
+            shapes = [read_dims(s, least=1) for s in block.block("input_param").blocks("shape")]
+            self.add_inputs(block, tops, shapes * len(tops) if len(shapes) == 1 else shapes)
+            return
+        sources = [self._read(block, blob) for blob in bottoms]
+        operation = read_operation(kind, block, [source.shape for source in sources], len(tops))
+        block.refuse_others(HARMLESS_IN_A_LAYER)
+        if operation.blobs:
+            if name in self._weighted:
+                raise block.error(f"two layers with weights are named {name!r}", key="name")
+            self._weighted.add(name)
+        results = [CaffeTensor(*top) for top in zip(tops, operation.tops, strict=True)]
+        if kind == "Dropout":
+            results = sources
+        else:
+            parameters, blobs = operation.parameters, operation.blobs
+            self.layers.append(
+                CaffeLayer(name, kind, block.line, sources, results, parameters, blobs)
+            )
+        for index, (blob, tensor) in enumerate(zip(tops, results, strict=True)):
+            self._write(block, tensor, blob, in_place=bottoms[index : index + 1] == [blob])
+
+    def finish(self) -> list[CaffeTensor]:
+        """Give every tensor a name of its own, and return those that no layer reads."""
+        inputs = set(self.inputs)
+        outputs = {tensor: blob for blob, tensor in self._unread.items() if tensor not in inputs}
+        taken = {tensor.name for tensor in self.inputs}
+        made = [top for layer in reversed(self.layers) for top in layer.tops if top not in outputs]
+        # Outputs choose first, then the last value of each blob: programs and caches use those.
+        for number, tensor in enumerate([*outputs, *made]):
+            name = outputs.get(tensor, tensor.name)
+            while name in taken:
+                name += f"_{number}"
+            tensor.name = name
+            taken.add(name)
+        return list(outputs)
+
+    def _read(self, block: Block, blob: str) -> CaffeTensor:
+        if blob not in self._blobs:
+            remedy = suggest(blob[:80], self._blobs) if self._blobs else "Declare the input."
+            raise block.error(f"no input or earlier layer makes {blob[:80]!r}", remedy, "bottom")
+        self._unread.pop(blob, None)
+        return self._blobs[blob]
+
+    def _write(
+        self, block: Block, tensor: CaffeTensor, blob: str, *, in_place: bool = False
+    ) -> CaffeTensor:
+        if not blob or (blob in self._blobs and not in_place):
+            raise block.error(f"the blob {blob[:80]!r} needs a name of its own", key="top")
+        if min(tensor.shape) < 1:
+            raise block.error(
+                f"{blob!r} would be empty: the input is too small for this layer",
+                "Use a larger --size.",
+            )
+        if math.prod(tensor.shape) > MAX_TENSOR_VALUES or len(tensor.shape) > MAX_RANK:
+            raise block.error(
+                f"{blob!r} would be {format_shape(tensor.shape)}; the limits are "
+                f"{MAX_TENSOR_VALUES:,} values and {MAX_RANK} dimensions",
+                "Use a smaller size.",
+            )
+        self._blobs[blob] = self._unread[blob] = tensor
+        return tensor

@@ -1,0 +1,239 @@
+"""A Caffe network as an ONNX graph. Every tensor has at least four dimensions."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from orchestrator.formats.caffe.caffemodel import Blobs
+from orchestrator.formats.caffe.network import CaffeLayer, CaffeNetwork, CaffeTensor
+from orchestrator.formats.caffe.operation import Shape, padded
+from orchestrator.graph.builder import GraphBuilder
+from orchestrator.graph.graph import Array, Graph, Weight
+
+
+def to_onnx(network: CaffeNetwork, blobs: Blobs, opset: int, *, dynamic_batch: bool) -> Graph:
+    def shape_of(tensor: CaffeTensor) -> list[int | str]:
+        return ["batch" if dynamic_batch else 1, *padded(tensor.shape)[1:]]
+
+    builder = GraphBuilder(network.name or network.path.stem, opset)
+    for tensor in network.inputs:
+        builder.input(tensor.name, shape_of(tensor))
+    for layer in network.layers:
+        _EMITTERS[layer.kind](_Emitter(builder, layer, blobs.get(layer.name, [])))
+    for tensor in network.outputs:
+        builder.output(tensor.name, shape_of(tensor))
+    return builder.finish()
+
+
+class _Emitter:
+    """Adds the nodes of one layer. The last of them makes the tensor `_top`."""
+
+    def __init__(self, builder: GraphBuilder, layer: CaffeLayer, blobs: list[Array]) -> None:
+        self._builder = builder
+        self._layer = layer
+        self._blobs = blobs
+        self._parameters = layer.parameters
+        self._bottoms = [tensor.name for tensor in layer.bottoms]
+        self._bottom, self._top = self._bottoms[0], layer.tops[0].name
+        self._shape, self._new_shape = padded(layer.bottoms[0].shape), padded(layer.tops[0].shape)
+        self._steps = 0
+
+    def convolution(self, op: str = "Conv") -> None:
+        group = self._parameters["group"]
+        attributes = {
+            "kernel_shape": self._pair("kernel"),
+            "strides": self._pair("stride"),
+            "pads": self._pair("pad") * 2,
+            "dilations": self._parameters["dilation"],
+            "group": group,
+        }
+        if op == "ConvTranspose" and group > 1 and len(self._blobs) == 2:
+            # TensorRT 5 takes this bias to be as long as one group.
+            kernel, bias = self._blobs
+            unbiased = self._step(op, [self._bottom, self._weight(kernel)], **attributes)
+            self._finish("Add", [unbiased, self._along(1, bias)])
+        else:
+            self._finish(op, [self._bottom, *map(self._weight, self._blobs)], **attributes)
+
+    def deconvolution(self) -> None:
+        self.convolution("ConvTranspose")
+
+    def inner_product(self) -> None:
+        """A 1x1 convolution, which every TensorRT takes, and which keeps four dimensions."""
+        matrix, *bias = self._blobs
+        matrix = matrix.T if self._parameters["transpose"] else matrix
+        weights = [self._weight(array) for array in (matrix[:, :, None, None], *bias)]
+        axis, columns = self._parameters["axis"], matrix.shape[1]
+        source = self._bottom
+        if axis == 1:
+            if self._shape[1:] != (columns, 1, 1):
+                source = self._builder.reshape(source, [0, columns, 1, 1], self._name())
+            self._finish("Conv", [source, *weights], kernel_shape=[1, 1])
+            return
+        rows = math.prod(self._shape[1:axis])
+        source = self._builder.reshape(source, [0, rows, columns, 1], self._name())
+        source = self._step("Transpose", [source], perm=[0, 2, 1, 3])
+        source = self._step("Conv", [source, *weights], kernel_shape=[1, 1])
+        source = self._step("Transpose", [source], perm=[0, 2, 1, 3])
+        self._builder.reshape(source, [0, *self._new_shape[1:]], self._top)
+
+    def pooling(self) -> None:
+        """Rounding up is spelt as padding at the far edges, as opset 9 has no `ceil_mode`."""
+        kernel, stride, pad = self._pair("kernel"), self._pair("stride"), self._pair("pad")
+        overhang = [
+            max(0, (self._new_shape[2 + i] - 1) * stride[i] + kernel[i] - side - 2 * pad[i])
+            for i, side in enumerate(self._shape[2:])
+        ]
+        window = {"kernel_shape": kernel, "strides": stride}
+        if self._parameters["pool"] == "MAX":
+            far = [edge + extra for edge, extra in zip(pad, overhang, strict=True)]
+            self._finish("MaxPool", [self._bottom], pads=pad + far, **window)
+        elif not any(overhang):
+            self._finish("AveragePool", [self._bottom], pads=pad * 2, count_include_pad=1, **window)
+        else:
+            # Caffe's divisor counts the padding, but not the overhang.
+            source = self._pad([0, 0, *pad] * 2) if any(pad) else self._bottom
+            self._finish("AveragePool", [source], pads=[0, 0, *overhang], **window)
+
+    def lrn(self) -> None:
+        size, alpha, beta, bias = (
+            self._parameters[k] for k in ("local_size", "alpha", "beta", "k")
+        )
+        # The squares overflow FP16 from 256 on, and GoogLeNet's pixels are not scaled down.
+        with self._builder.in_fp32():
+            self._finish("LRN", [self._bottom], size=size, alpha=alpha, beta=beta, bias=bias)
+
+    def relu(self) -> None:
+        if slope := self._parameters["negative_slope"]:
+            self._finish("LeakyRelu", [self._bottom], alpha=slope)
+        else:
+            self._finish("Relu", [self._bottom])
+
+    def prelu(self) -> None:
+        slopes = self._along(1, self._blobs[0])
+        if self._builder.opset >= 10:
+            self._finish("PRelu", [self._bottom, slopes])
+            return
+        positive = self._step("Relu", [self._bottom])  # TensorRT 5 has no PRelu.
+        negative = self._step("Sub", [self._bottom, positive])
+        self._finish("Add", [positive, self._step("Mul", [negative, slopes])])
+
+    def sigmoid(self) -> None:
+        self._finish("Sigmoid", [self._bottom])
+
+    def softmax(self) -> None:
+        axis = self._parameters["axis"]
+        if self._builder.opset >= 13 or math.prod(self._shape[axis + 1 :]) == 1:
+            self._finish("Softmax", [self._bottom], axis=axis)
+            return
+        # Before opset 13, Softmax spans all the later axes too, and parsers disagree about it.
+        peak = self._step("ReduceMax", [self._bottom], axes=[axis])
+        powers = self._step("Exp", [self._step("Sub", [self._bottom, peak])])
+        self._finish("Div", [powers, self._step("ReduceSum", [powers], axes=[axis])])
+
+    def batch_norm(self) -> None:
+        mean, variance, _ = self._blobs
+        factor = 1 / np.sqrt(variance.astype(np.float64) + self._parameters["eps"])
+        self._affine(1, factor, -mean * factor)
+
+    def scale(self) -> None:
+        if len(self._bottoms) == 1:
+            self._affine(self._parameters["axis"], *self._blobs)
+            return
+        factors, shape = self._bottoms[1], padded(self._layer.bottoms[1].shape)
+        if missing := len(self._shape) - len(shape):
+            factors = self._builder.reshape(factors, [0, *shape[1:]] + [1] * missing, self._name())
+        self._finish("Mul", [self._bottom, factors])
+
+    def eltwise(self) -> None:
+        op = {"SUM": "Add", "PROD": "Mul", "MAX": "Max"}[self._parameters["operation"]]
+        total, *middle, last = (
+            term if factor == 1 else self._step("Mul", [term, self._along(1, np.array(factor))])
+            for term, factor in zip(self._bottoms, self._parameters["coeff"], strict=True)
+        )
+        for term in middle:
+            total = self._step(op, [total, term])
+        self._finish(op, [total, last])
+
+    def concat(self) -> None:
+        self._finish("Concat", self._bottoms, axis=self._parameters["axis"])
+
+    def slice(self) -> None:
+        axis = self._parameters["axis"]
+        bounds = pairwise([0, *self._parameters["slice_point"], self._shape[axis]])
+        for top, (start, stop) in zip(self._layer.tops, bounds, strict=True):
+            self._builder.slice(self._bottom, axis, start, stop, top.name)
+
+    def crop(self) -> None:
+        source, cuts = self._bottom, self._parameters["offset"]
+        for count, offset in enumerate(cuts, 1):
+            axis = self._parameters["axis"] + count - 1
+            name = self._top if count == len(cuts) else self._name()
+            source = self._builder.slice(source, axis, offset, offset + self._new_shape[axis], name)
+
+    def reshape(self) -> None:
+        self._builder.reshape(self._bottom, [0, *self._new_shape[1:]], self._top)
+
+    def permute(self) -> None:
+        order = self._parameters["order"]
+        self._finish("Transpose", [self._bottom], perm=[*order, *range(len(order), 4)])
+
+    def _affine(self, axis: int, factor: Array, bias: Array | None = None) -> None:
+        operands = [self._bottom, self._along(axis, factor)]
+        if bias is None:
+            self._finish("Mul", operands)
+        else:
+            self._finish("Add", [self._step("Mul", operands), self._along(axis, bias)])
+
+    def _pad(self, pads: list[int]) -> str:
+        if self._builder.opset < 11:
+            return self._step("Pad", [self._bottom], pads=pads)
+        return self._step(
+            "Pad", [self._bottom, self._builder.constant(self._name(), pads, "int64")]
+        )
+
+    def _along(self, axis: int, values: Array) -> str:
+        """A weight that broadcasts over the bottom, its first dimension lying on `axis`."""
+        shape: Shape = (1,) * axis + values.shape
+        return self._weight(values.reshape(shape + (1,) * (len(self._shape) - len(shape))))
+
+    def _weight(self, values: Array) -> str:
+        return self._builder.weight(self._name(), Weight.of(np.asarray(values, np.float32)))
+
+    def _pair(self, key: str) -> list[int]:
+        return [self._parameters[f"{key}_h"], self._parameters[f"{key}_w"]]
+
+    def _name(self) -> str:
+        self._steps += 1
+        return f"{self._top}.step{self._steps}"
+
+    def _step(self, op: str, inputs: Sequence[str], **attributes: Any) -> str:
+        return self._builder.node(op, inputs, self._name(), **attributes)
+
+    def _finish(self, op: str, inputs: Sequence[str], **attributes: Any) -> None:
+        self._builder.node(op, inputs, self._top, **attributes)
+
+
+_EMITTERS: dict[str, Callable[[_Emitter], None]] = {
+    "BatchNorm": _Emitter.batch_norm,
+    "Concat": _Emitter.concat,
+    "Convolution": _Emitter.convolution,
+    "Crop": _Emitter.crop,
+    "Deconvolution": _Emitter.deconvolution,
+    "Eltwise": _Emitter.eltwise,
+    "Flatten": _Emitter.reshape,
+    "InnerProduct": _Emitter.inner_product,
+    "LRN": _Emitter.lrn,
+    "Permute": _Emitter.permute,
+    "Pooling": _Emitter.pooling,
+    "PReLU": _Emitter.prelu,
+    "ReLU": _Emitter.relu,
+    "Reshape": _Emitter.reshape,
+    "Scale": _Emitter.scale,
+    "Sigmoid": _Emitter.sigmoid,
+    "Slice": _Emitter.slice,
+    "Softmax": _Emitter.softmax,
+}

@@ -1,0 +1,135 @@
+"""The layers of a darknet network as ONNX nodes, up to its heads."""
+
+from orchestrator.formats.darknet.activations import add_activation
+from orchestrator.formats.darknet.layers import (
+    INPUT,
+    Convolution,
+    DarknetLayer,
+    DarknetNetwork,
+    MaxPool,
+    Reorg,
+    RouteLayer,
+    Upsample,
+)
+from orchestrator.formats.darknet.weights import WeightsFile
+from orchestrator.graph.builder import GraphBuilder
+
+INPUT_NAME = "input"
+
+
+def add_body(
+    graph: GraphBuilder, network: DarknetNetwork, weights: WeightsFile, batch: int
+) -> list[str]:
+    """Add the input and every layer that a head needs, and return each head's input."""
+    body = _Body(graph, network, weights, batch)
+    for layer in _needed_layers(network):
+        body.add(layer)
+    return [body.tensors[head.index] for head in network.heads]
+
+
+def _needed_layers(network: DarknetNetwork) -> list[DarknetLayer]:
+    needed = {head.index for head in network.heads}
+    for layer in reversed(network.layers):
+        if layer.index in needed:
+            needed.update(layer.sources)
+    return [layer for layer in network.layers if layer.index in needed]
+
+
+class _Body:
+    def __init__(
+        self, graph: GraphBuilder, network: DarknetNetwork, weights: WeightsFile, batch: int
+    ):
+        self.graph = graph
+        self.network = network
+        self.weights = weights
+        self.batch = batch
+        self.tensors = {INPUT: graph.input(INPUT_NAME, (batch, *network.input))}
+
+    def add(self, layer: DarknetLayer) -> None:
+        result = self._compute(layer, [self.tensors[index] for index in layer.sources])
+        self.tensors[layer.index] = add_activation(self.graph, layer.activation, result, layer.name)
+
+    def _compute(self, layer: DarknetLayer, inputs: list[str]) -> str:
+        match layer:
+            case Convolution():
+                return self._convolution(layer, inputs[0])
+            case MaxPool(size=size, strides=strides, pads=pads):
+                window = {"kernel_shape": [size, size], "strides": strides, "pads": pads}
+                return self.graph.node("MaxPool", inputs, layer.name, **window)
+            case RouteLayer():
+                return self._route(layer, inputs)
+            case Upsample():
+                return self._upsample(layer, inputs[0])
+            case Reorg():
+                return self._reorg(layer, inputs[0])
+            case DarknetLayer(kind="shortcut"):
+                return self._shortcut(layer, inputs)
+            case DarknetLayer(kind="sam" | "scale_channels"):
+                return self.graph.node("Mul", inputs, layer.name)
+            case DarknetLayer(kind="avgpool"):
+                return self.graph.node("GlobalAveragePool", inputs, layer.name)
+        return inputs[0]  # [dropout] does nothing at inference, and [yolo] is decoded later.
+
+    def _convolution(self, layer: Convolution, source: str) -> str:
+        kernel = self.graph.weight(f"{layer.name}.kernel", self.weights.kernel(layer))
+        bias = self.graph.weight(f"{layer.name}.bias", self.weights.bias(layer))
+        return self.graph.node(
+            "Conv",
+            [source, kernel, bias],
+            layer.name,
+            kernel_shape=layer.kernel_shape[2:],
+            strides=layer.strides,
+            pads=[layer.padding] * 4,
+            dilations=[layer.dilation] * 2,
+            group=layer.groups,
+        )
+
+    def _route(self, layer: RouteLayer, inputs: list[str]) -> str:
+        if layer.groups > 1:
+            for number, index in enumerate(layer.sources):
+                share = self.network.shape_of(index).channels // layer.groups
+                start = share * layer.group_id
+                name = layer.name if len(inputs) == 1 else f"{layer.name}_group{number}"
+                inputs[number] = self.graph.slice(inputs[number], 1, start, start + share, name)
+        if len(inputs) == 1:
+            return inputs[0]
+        return self.graph.node("Concat", inputs, layer.name, axis=1)
+
+    def _shortcut(self, layer: DarknetLayer, inputs: list[str]) -> str:
+        total, channels = inputs[0], layer.shape.channels
+        for number in range(1, len(inputs)):
+            name = layer.name if number == len(inputs) - 1 else f"{layer.name}_sum{number}"
+            addend, available = (
+                inputs[number],
+                self.network.shape_of(layer.sources[number]).channels,
+            )
+            if available > channels:
+                addend = self.graph.slice(addend, 1, 0, channels, f"{name}_overlap")
+            if available >= channels:
+                total = self.graph.node("Add", [total, addend], name)
+            else:
+                overlap = self.graph.slice(total, 1, 0, available, f"{name}_overlap")
+                rest = self.graph.slice(total, 1, available, channels, f"{name}_rest")
+                added = self.graph.node("Add", [overlap, addend], f"{name}_added")
+                total = self.graph.node("Concat", [added, rest], name, axis=1)
+        return total
+
+    def _upsample(self, layer: Upsample, source: str) -> str:
+        if layer.scale != 1:
+            scale = self.graph.constant(f"{layer.name}.scale", [[[[layer.scale]]]])
+            source = self.graph.node("Mul", [source, scale], f"{layer.name}_scaled")
+        return self.graph.upsample_nearest(source, layer.stride, layer.name)
+
+    def _reorg(self, layer: Reorg, source: str) -> str:
+        channels, height, width = self.network.shape_of(layer.sources[0])
+        step = layer.stride
+        if layer.kind == "reorg":
+            # YOLOv2's reorg reads its input as if it had fewer, larger planes. Weights rely on it.
+            blocks = (channels // step**2, height, step, width, step)
+        else:
+            blocks = (channels, height // step, step, width // step, step)
+        split = self.graph.reshape(source, (self.batch, *blocks), f"{layer.name}_blocks")
+        moved = self.graph.node(
+            "Transpose", [split], f"{layer.name}_moved", perm=[0, 3, 5, 1, 2, 4]
+        )
+        return self.graph.reshape(moved, (self.batch, *layer.shape), layer.name)

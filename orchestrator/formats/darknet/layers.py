@@ -1,0 +1,95 @@
+"""A darknet network as values: what each layer computes, from what, at which shape."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+INPUT = -1
+"""In `Layer.sources`: the network's input."""
+
+
+class Volume(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height} with {self.channels} channels"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DarknetLayer:
+    """On its own, a layer that the section's name describes fully: dropout, avgpool, sam..."""
+
+    index: int
+    kind: str
+    line: int
+    sources: tuple[int, ...]
+    shape: Volume
+    activation: str = "linear"
+
+    @property
+    def name(self) -> str:
+        """The name that existing calibration caches use."""
+        return f"{self.index + 1:03d}_{self.kind}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(DarknetLayer):
+    kernel_shape: tuple[int, int, int, int]
+    strides: tuple[int, int]
+    padding: int
+    dilation: int
+    groups: int
+    batch_normalize: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxPool(DarknetLayer):
+    size: int
+    strides: tuple[int, int]
+    pads: tuple[int, int, int, int]
+    """Top, left, bottom, right."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteLayer(DarknetLayer):
+    groups: int
+    group_id: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upsample(DarknetLayer):
+    stride: int
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reorg(DarknetLayer):
+    stride: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class YoloLayer(DarknetLayer):
+    classes: int
+    anchors: tuple[tuple[float, float], ...]
+    """Width and height in pixels, of the masked anchors only."""
+    scale_xy: float
+    new_coords: bool
+
+    @property
+    def rows(self) -> int:
+        return len(self.anchors) * self.shape.height * self.shape.width
+
+
+@dataclass(frozen=True)
+class DarknetNetwork:
+    input: Volume
+    layers: tuple[DarknetLayer, ...]
+    letterbox: bool
+
+    @property
+    def heads(self) -> list[YoloLayer]:
+        return [layer for layer in self.layers if isinstance(layer, YoloLayer)]
+
+    def shape_of(self, index: int) -> Volume:
+        return self.input if index == INPUT else self.layers[index].shape

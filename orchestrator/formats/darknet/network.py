@@ -1,0 +1,311 @@
+"""From a cfg's sections to layers with known shapes, refusing whatever would compute otherwise."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError, suggest
+from orchestrator.formats.darknet.cfg import Section, read_sections
+from orchestrator.formats.darknet.layers import (
+    INPUT,
+    Convolution,
+    DarknetLayer,
+    DarknetNetwork,
+    MaxPool,
+    Reorg,
+    RouteLayer,
+    Upsample,
+    Volume,
+    YoloLayer,
+)
+from orchestrator.options import MAX_TENSOR_VALUES, Size
+
+MAX_ROWS = 10_000_000
+MAX_POOL_SIZE = 1024
+
+PLAIN_ACTIVATIONS = frozenset(
+    {"linear", "leaky", "revleaky", "relu", "relie", "ramp", "logistic", "loggy", "tanh"}
+    | {"elu", "selu", "gelu", "plse", "hardtan", "lhtan", "stair"}
+)
+SHORTCUT_ACTIVATIONS = PLAIN_ACTIVATIONS | {"relu6", "swish", "mish"}
+ACTIVATIONS = SHORTCUT_ACTIVATIONS | {
+    "hard_mish",
+    "normalize_channels",
+    "normalize_channels_softmax",
+    "normalize_channels_softmax_maxval",
+}
+
+# Switches that change the maths or the layout of the weights file.
+_REFUSED_SWITCHES = {
+    "convolutional": (
+        *("antialiasing", "binary", "xnor", "bin_output", "flipped", "cbn", "coordconv"),
+        *("dontload", "dontloadscales"),
+    ),
+    "maxpool": ("antialiasing", "maxpool_depth", "maxpool_zero_nonmax"),
+    "reorg": ("reverse",),
+    "reorg3d": ("reverse",),
+}
+_EXPORT_INSTEAD = "Export the model to ONNX with another tool, and build that file."
+_CHECK_SIZE = (
+    "Check the layer numbers, and that the input size is a multiple of the largest stride."
+)
+
+
+def read_network(path: Path, size: Size | None = None) -> DarknetNetwork:
+    """The network of a cfg, at the cfg's own input size unless `size` is given."""
+    net, *sections = read_sections(path)
+    width, height = size or (net.integer("width", None, 1), net.integer("height", None, 1))
+    volume = Volume(net.integer("channels", None, 1), height, width)
+    _check_size(net, volume)
+    layers: list[DarknetLayer] = []
+    for section in sections:
+        if section.kind not in _READERS:
+            raise section.error("is not a supported layer", _EXPORT_INSTEAD)
+        for key in _REFUSED_SWITCHES.get(section.kind, ()):
+            if section.real(key, 0):
+                raise section.error(f"{key} is not supported", _EXPORT_INSTEAD, key)
+        layer = _READERS[section.kind](section, _Position(section, volume, layers))
+        _check_size(section, layer.shape)
+        layers.append(layer)
+    network = DarknetNetwork(volume, tuple(layers), bool(net.integer("letter_box", 0)))
+    if not network.heads:
+        raise InputError(f"{path} has no [yolo] layer.", "Only YOLO detectors can be converted.")
+    if sum(head.rows for head in network.heads) > MAX_ROWS:
+        raise InputError(f"{path} gives more than {MAX_ROWS:,} boxes.", "Use a smaller size.")
+    return network
+
+
+@dataclass(frozen=True)
+class _Position:
+    """The layers that come before a section."""
+
+    section: Section
+    input: Volume
+    earlier: list[DarknetLayer]
+
+    @property
+    def previous(self) -> Volume:
+        return self.shape_of(len(self.earlier) - 1)
+
+    def shape_of(self, index: int) -> Volume:
+        if index == INPUT:
+            return self.input
+        if isinstance(self.earlier[index], YoloLayer):
+            raise self.section.error(
+                f"reads the output of the [yolo] layer at line {self.earlier[index].line}",
+                "Route from a layer before that head.",
+            )
+        return self.earlier[index].shape
+
+    def resolve(self, key: str) -> list[int]:
+        written = self.section.references(key)
+        indices = [number + len(self.earlier) if number < 0 else number for number in written]
+        if not all(0 <= index < len(self.earlier) for index in indices):
+            raise self.section.error(
+                f"{key}={self.section.values[key]} names a layer that does not come before it",
+                f"This is layer {len(self.earlier)}, counting from 0.",
+                key,
+            )
+        return indices
+
+    def basics(self, shape: Volume, *others: int) -> dict[str, Any]:
+        index = len(self.earlier)
+        return {
+            "index": index,
+            "kind": self.section.kind,
+            "line": self.section.line,
+            "sources": others if self.section.kind == "route" else (index - 1, *others),
+            "shape": shape,
+        }
+
+
+def _check_size(section: Section, shape: Volume) -> None:
+    if min(shape) < 1:
+        raise section.error(f"would give {shape}", "Use a larger input size.")
+    if math.prod(shape) > MAX_TENSOR_VALUES:
+        raise section.error(f"would give {shape}, more than TensorRT can hold", "Make it smaller.")
+
+
+def _activation(section: Section, default: str, allowed: frozenset[str]) -> str:
+    name = section.values.get("activation", default)
+    if name in allowed:
+        return name
+    if name in ACTIVATIONS:
+        cause, remedy = f"cannot take activation={name}", "darknet itself does not compute it."
+    else:
+        # darknet trains on with ReLU, so only the user knows which one the weights expect.
+        cause = f"has activation={name:.40}, which darknet does not know and replaces with ReLU"
+        is_comment = "#" in name or ";" in name
+        fix = "move the comment to its own line." if is_comment else suggest(name, allowed)
+        remedy = f"If the model was trained with this very line, write relu. Otherwise: {fix}"
+    raise section.error(cause, remedy, "activation")
+
+
+def _strides(section: Section) -> tuple[int, int]:
+    stride = section.integer("stride", 1, 1)
+    return section.integer("stride_y", stride, 1), section.integer("stride_x", stride, 1)
+
+
+def _convolution(section: Section, at: _Position) -> DarknetLayer:
+    if "share_index" in section.values:
+        raise section.error("share_index is not supported", _EXPORT_INSTEAD, "share_index")
+    filters, size = section.integer("filters", 1, 1), section.integer("size", 1, 1)
+    groups = max(section.integer("groups", 1), 1)
+    dilation = 1 if size == 1 else section.integer("dilation", 1, 1)
+    padding = size // 2 if section.integer("pad", 0) else section.integer("padding", 0)
+    channels, *sides = at.previous
+    if channels % groups or filters % groups:
+        raise section.error(
+            f"groups={groups} does not divide its {channels} inputs and {filters} filters",
+            "Correct groups or filters.",
+            "groups",
+        )
+    if dilation > 1 and 2 * padding != size - 1:
+        raise section.error(
+            "darknet gives a dilated convolution the wrong size unless it is fully padded",
+            "Use an odd size and pad=1.",
+            "dilation",
+        )
+    kernel_shape = (filters, channels // groups, size, size)
+    if math.prod(kernel_shape) > MAX_TENSOR_VALUES:
+        raise section.error("has more weights than TensorRT can hold", "Check filters and size.")
+    strides = _strides(section)
+    height, width = (
+        (side + 2 * padding - size) // step + 1 for side, step in zip(sides, strides, strict=True)
+    )
+    return Convolution(
+        **at.basics(Volume(filters, height, width)),
+        activation=_activation(section, "logistic", ACTIVATIONS),
+        kernel_shape=kernel_shape,
+        strides=strides,
+        padding=padding * dilation,
+        dilation=dilation,
+        groups=groups,
+        batch_normalize=bool(section.integer("batch_normalize", 0)),
+    )
+
+
+def _maxpool(section: Section, at: _Position) -> DarknetLayer:
+    size = section.integer("size", section.integer("stride", 1, 1), 1)
+    if size > MAX_POOL_SIZE:
+        raise section.error(f"has a window of over {MAX_POOL_SIZE:,}", "Reduce size.", "size")
+    padding = section.integer("padding", size - 1)
+    before, after = padding // 2, padding - padding // 2
+    if after >= size:
+        raise section.error("has windows that hold only padding", "Reduce padding.", "padding")
+    strides = _strides(section)
+    sides, ends = [], []
+    for side, step in zip(at.previous[1:], strides, strict=True):
+        sides.append((side + padding - size) // step + 1)
+        # Even padding is faster, and gives the same windows unless the last one needs more.
+        ends.append(before if (side + 2 * before - size) // step + 1 == sides[-1] else after)
+    return MaxPool(
+        **at.basics(Volume(at.previous.channels, *sides)),
+        size=size,
+        strides=strides,
+        pads=(before, before, ends[0], ends[1]),
+    )
+
+
+def _route(section: Section, at: _Position) -> DarknetLayer:
+    sources = at.resolve("layers")
+    shapes = [at.shape_of(index) for index in sources]
+    _require_same_grid(section, shapes, "layers")
+    groups, group_id = section.integer("groups", 1, 1), section.integer("group_id", 0)
+    if group_id >= groups or any(shape.channels % groups for shape in shapes):
+        raise section.error(
+            f"cannot take group {group_id} of {groups} from {shapes[0].channels} channels",
+            "groups must divide each source's channels, and group_id counts from 0.",
+            "groups",
+        )
+    shape = shapes[0]._replace(channels=sum(shape.channels for shape in shapes) // groups)
+    return RouteLayer(**at.basics(shape, *sources), groups=groups, group_id=group_id)
+
+
+def _shortcut(section: Section, at: _Position) -> DarknetLayer:
+    if section.values.get("weights_type", "none") != "none":
+        raise section.error("weights_type is not supported", _EXPORT_INSTEAD, "weights_type")
+    sources = at.resolve("from")
+    _require_same_grid(section, [at.previous, *map(at.shape_of, sources)], "from")
+    activation = _activation(section, "linear", SHORTCUT_ACTIVATIONS)
+    return DarknetLayer(**at.basics(at.previous, *sources), activation=activation)
+
+
+def _product(section: Section, at: _Position) -> DarknetLayer:
+    """[sam] and [scale_channels]: the previous layer's output scales an earlier one's."""
+    source = at.resolve("from")[0]
+    shape = factor = at.shape_of(source)
+    if section.kind == "scale_channels":
+        by_place = section.integer("scale_wh", 0)
+        factor = shape._replace(channels=1) if by_place else Volume(shape.channels, 1, 1)
+    if at.previous != factor:
+        raise section.error(f"needs {factor} before it, not {at.previous}", _CHECK_SIZE, "from")
+    activation = _activation(section, "linear", PLAIN_ACTIVATIONS)
+    return DarknetLayer(**at.basics(shape, source), activation=activation)
+
+
+def _upsample(section: Section, at: _Position) -> DarknetLayer:
+    stride = section.integer("stride", 2, 1)
+    channels, height, width = at.previous
+    shape = Volume(channels, height * stride, width * stride)
+    return Upsample(**at.basics(shape), stride=stride, scale=section.real("scale", 1))
+
+
+def _reorg(section: Section, at: _Position) -> DarknetLayer:
+    stride = section.integer("stride", 1, 1)
+    channels, height, width = at.previous
+    if height % stride or width % stride or (section.kind == "reorg" and channels % stride**2):
+        raise section.error(f"stride={stride} does not divide {at.previous}", _CHECK_SIZE, "stride")
+    shape = Volume(channels * stride**2, height // stride, width // stride)
+    return Reorg(**at.basics(shape), stride=stride)
+
+
+def _head(section: Section, at: _Position) -> DarknetLayer:
+    classes, total = section.integer("classes", 20, 1), section.integer("num", 1, 1)
+    numbers = section.reals("anchors")
+    pairs = list(zip(numbers[::2], numbers[1::2], strict=False))[:total]
+    mask = section.integers("mask") if "mask" in section.values else range(total)
+    if not all(0 <= index < len(pairs) for index in mask):
+        raise section.error(
+            f"uses an anchor that is not among its {len(pairs)} (num={total})",
+            "Make mask, num and anchors agree.",
+            "mask",
+        )
+    if at.previous.channels != (needed := len(mask) * (5 + classes)):
+        raise section.error(
+            f"needs {needed} channels for {len(mask)} anchors and {classes} classes, "
+            f"but gets {at.previous.channels}",
+            f"Set filters={needed} in the layer before it, or correct classes.",
+            "classes",
+        )
+    return YoloLayer(
+        **at.basics(at.previous),
+        classes=classes,
+        anchors=tuple(pairs[index] for index in mask),
+        scale_xy=section.real("scale_x_y", 1),
+        new_coords=bool(section.integer("new_coords", 0)),
+    )
+
+
+def _require_same_grid(section: Section, shapes: list[Volume], key: str) -> None:
+    for shape in shapes:
+        if shape[1:] != shapes[0][1:]:
+            raise section.error(f"joins {shapes[0]} and {shape}", _CHECK_SIZE, key)
+
+
+_READERS: dict[str, Callable[[Section, _Position], DarknetLayer]] = {
+    "convolutional": _convolution,
+    "maxpool": _maxpool,
+    "avgpool": lambda _, at: DarknetLayer(**at.basics(Volume(at.previous.channels, 1, 1))),
+    "dropout": lambda _, at: DarknetLayer(**at.basics(at.previous)),
+    "route": _route,
+    "shortcut": _shortcut,
+    "sam": _product,
+    "scale_channels": _product,
+    "upsample": _upsample,
+    "reorg": _reorg,
+    "reorg3d": _reorg,
+    "yolo": _head,
+}

@@ -1,0 +1,105 @@
+"""From what `--model` says to models: a name in orchestrate.toml, a file or a conventional name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Protocol, cast
+
+from orchestrator.config.load import Config, beside
+from orchestrator.errors import InputError, suggest
+from orchestrator.formats.base import Model
+from orchestrator.formats.catalog import catalog_entry_for
+from orchestrator.options import PATH_OPTIONS, ModelOptions, Options
+
+# In the order in which they are asked for a name.
+FORMATS = ("darknet", "caffe", "ssd", "modnet", "onnx")
+_FORMAT_OF_SUFFIX = {".cfg": "darknet", ".prototxt": "caffe", ".pb": "ssd", ".onnx": "onnx"}
+_DESCRIPTION_OF_WEIGHTS = {".weights": ".cfg", ".caffemodel": ".prototxt"}
+
+
+class _Format(Protocol):
+    def load(self, path: Path, options: ModelOptions, name: str | None = None) -> Model: ...
+
+    def find(self, name: str, folders: Sequence[Path], options: ModelOptions) -> list[Model]: ...
+
+
+@dataclass(frozen=True)
+class ModelSet:
+    """What one `--model` stands for. Several models, as in MTCNN, are published together."""
+
+    models: tuple[Model, ...]
+    options: Options
+    source: str
+    """An absolute path or a conventional name, which finds the models again from anywhere."""
+    folders: tuple[Path, ...]
+
+
+def find_models(
+    spec: str | Path, overrides: Options, config: Config, folders: Sequence[Path] = ()
+) -> ModelSet:
+    """Find the models. What `overrides` sets explicitly wins over orchestrate.toml."""
+    source, name, options, root = str(spec), None, overrides, Path.cwd()
+    if config.path and (entry := config.models.get(source)):
+        declared = {key: getattr(entry, key) for key in entry.model_fields_set - {"source"}}
+        options = overlay(Options.model_construct(**declared), overrides)
+        source, name, root = entry.source, source, config.path.parent
+        if _is_path(source):
+            source = str(beside(config.path, source))
+    paths = {key: path.absolute() for key in PATH_OPTIONS if (path := getattr(options, key))}
+    options = options.model_copy(update=paths)
+    folders = tuple(folder.absolute() for folder in folders or (root, root / "models"))
+    if _is_path(source):
+        path = Path(source).absolute()
+        return ModelSet((_load(path, options, name),), options, str(path), folders)
+    return ModelSet(tuple(_find(source, folders, options, config)), options, source, folders)
+
+
+def overlay(base: Options, top: Options) -> Options:
+    """`base`, with the build options that `top` sets explicitly."""
+    keys = top.model_fields_set.intersection(Options.model_fields)
+    return base.model_copy(update={key: getattr(top, key) for key in keys})
+
+
+def _is_path(source: str) -> bool:
+    suffix = Path(source).suffix.lower()
+    return "/" in source or suffix in _FORMAT_OF_SUFFIX or suffix in _DESCRIPTION_OF_WEIGHTS
+
+
+def _format(name: str) -> _Format:
+    return cast(_Format, import_module(f"orchestrator.formats.{name}.model"))
+
+
+def _load(path: Path, options: Options, name: str | None) -> Model:
+    suffix = path.suffix.lower()
+    if description := _DESCRIPTION_OF_WEIGHTS.get(suffix):
+        raise InputError(
+            f"{path} holds only weights.",
+            f"Give --model the {description} file, and this one to --weights.",
+        )
+    if suffix not in _FORMAT_OF_SUFFIX:
+        raise InputError(
+            f"{path} is not a model file that orchestrate reads.",
+            f"Name a {', '.join(_FORMAT_OF_SUFFIX)} file. Other models can be exported to ONNX.",
+        )
+    return _format(_FORMAT_OF_SUFFIX[suffix]).load(path, options, name)
+
+
+def _find(name: str, folders: Sequence[Path], options: Options, config: Config) -> list[Model]:
+    for format_name in FORMATS:
+        if models := _format(format_name).find(name, folders, options):
+            return models
+    if Path(name).is_file():  # Such as yolov8n.pt, for which the error says what to do.
+        return [_load(Path(name), options, None)]
+    cause = f"There is no model {name!r} in {' or '.join(map(str, folders))}."
+    if entry := catalog_entry_for(name):
+        raise InputError(cause, f"Run `orchestrate fetch {entry.name}`, or use --models-dir.")
+    nearby = {
+        path.stem
+        for folder in folders
+        for suffix in (".cfg", ".onnx")
+        for path in folder.glob(f"*{suffix}")
+    }
+    known = nearby | set(config.models)
+    hint = suggest(name, known) if known else "Name a model file, or its folder with --models-dir."
+    raise InputError(cause, hint)

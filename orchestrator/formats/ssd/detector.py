@@ -1,0 +1,175 @@
+"""Everything about one SSD, from its graph and its pipeline config, checked against each other."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from orchestrator.errors import InputError
+from orchestrator.formats.ssd import postprocessor
+from orchestrator.formats.ssd.anchors import FeatureMap, anchors_differ, generate_anchors
+from orchestrator.formats.ssd.evaluator import Array, Evaluator
+from orchestrator.formats.ssd.frozen_graph import FrozenGraph
+from orchestrator.formats.ssd.layers import SsdLayer, read_layers
+from orchestrator.formats.ssd.outline import Outline
+from orchestrator.formats.ssd.pipeline_config import PipelineConfig
+from orchestrator.formats.ssd.postprocessing import BoxScales, Scoring, Suppression, tidy
+from orchestrator.formats.ssd.preprocessor import Preprocessor, read_preprocessor
+from orchestrator.options import Size
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Detector:
+    outline: Outline
+    size: Size
+    preprocessor: Preprocessor
+    layers: dict[str, SsdLayer]
+    maps: tuple[FeatureMap, ...]
+    classes: int
+    """With the background."""
+    anchors: Array
+    """Rows of ymin, xmin, ymax, xmax, as fractions of the image."""
+    box_scales: BoxScales
+    scoring: Scoring
+    suppression: Suppression
+    input_order: tuple[int, ...]
+
+    @property
+    def rows(self) -> int:
+        """How many detections an engine gives. NVIDIA's plugins read past fewer anchors."""
+        return min(self.suppression.max_detections, len(self.anchors))
+
+    @property
+    def input_correction(self) -> tuple[Array, Array] | None:
+        """The scale and shift from the -1 to 1 that programs feed to what the network expects."""
+        scale = self.preprocessor.scale * 127.5
+        shift = self.preprocessor.shift + scale
+        is_needed = not np.allclose([scale - 1, shift], 0, atol=1e-5)
+        return (scale, shift) if is_needed else None
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "size": f"{self.size.width}x{self.size.height}",
+            "classes": self.classes,
+            "anchors": len(self.anchors),
+            "feature_maps": [f"{grid.width}x{grid.height}" for grid in self.maps],
+            "normalisation": {
+                "scale": [tidy(value) for value in self.preprocessor.scale],
+                "shift": [tidy(value) for value in self.preprocessor.shift],
+            },
+            "box_scales": asdict(self.box_scales),
+            "scores": str(self.scoring),
+            "nms": asdict(self.suppression),
+            "input_order": list(self.input_order),
+        }
+
+
+def read_detector(
+    graph: FrozenGraph, outline: Outline, config: PipelineConfig, wanted_size: Size | None
+) -> Detector:
+    sources = _Sources(graph, config)
+    preprocessor = read_preprocessor(graph, outline.image)
+    size = sources.size(preprocessor.size, wanted_size)
+    layers = read_layers(graph, outline, size)
+    tensors = _blank_tensors(graph, outline, layers)
+    logits = tensors[outline.classes.joined]
+    maps = _feature_maps(graph, outline, layers, logits)
+    classes = logits.shape[-1]
+    anchors, box_scales = postprocessor.read_box_coding(graph, outline, tensors) or (None, None)
+    scoring = postprocessor.read_scoring(graph, outline, logits)
+    # NMS is chosen at export, and published configs often differ from their graphs on it.
+    suppression = postprocessor.read_suppression(graph, classes) or config.suppression
+    return Detector(
+        outline,
+        size,
+        preprocessor,
+        layers,
+        maps,
+        sources.agreed("classes, with the background", classes, config.classes),
+        sources.anchors(anchors, maps, size),
+        sources.agreed("box scales", box_scales, config.box_scales),
+        sources.agreed("score function", scoring, config.scoring),
+        sources.required("NMS settings", suppression),
+        postprocessor.read_input_order(graph, outline),
+    )
+
+
+def _blank_tensors(
+    graph: FrozenGraph, outline: Outline, layers: dict[str, SsdLayer]
+) -> dict[str, Array]:
+    """Zeros in the shape of each tensor of the network, as TensorFlow lays it out."""
+    tensors = {
+        name: np.broadcast_to(np.float32(0), (1, *layer.shape[1:], layer.shape[0]))
+        for name, layer in layers.items()
+    }
+    run = Evaluator(graph, tensors)
+    return tensors | {name: run(name) for name in (outline.boxes.joined, outline.classes.joined)}
+
+
+def _feature_maps(
+    graph: FrozenGraph, outline: Outline, layers: dict[str, SsdLayer], logits: Array
+) -> tuple[FeatureMap, ...]:
+    boxes, classes = (
+        [layers[tensor].shape for tensor in heads.maps]
+        for heads in (outline.boxes, outline.classes)
+    )
+    maps = tuple(FeatureMap(height, width, depth // 4) for depth, height, width in boxes)
+
+    def shapes(row: int) -> list[tuple[int, ...]]:
+        return [(grid.anchors_per_cell * row, grid.height, grid.width) for grid in maps]
+
+    count = logits.shape[-1] if logits.ndim == 3 else 0
+    if count < 2 or boxes != shapes(4) or classes != shapes(count):
+        raise graph.error("it does not predict one box and a score for each class at each anchor")
+    return maps
+
+
+@dataclass(frozen=True)
+class _Sources:
+    graph: FrozenGraph
+    config: PipelineConfig
+
+    def required(self, what: str, value: T | None) -> T:
+        if value is None:
+            raise self.graph.error(
+                f"neither the graph nor a pipeline config gives its {what}",
+                "Give --pipeline-config the pipeline.config that it was trained with.",
+            )
+        return value
+
+    def agreed(self, what: str, in_graph: T | None, in_config: T | None) -> T:
+        """Values are compared as they are shown, which leaves out what only a graph can tell."""
+        if None not in (in_graph, in_config) and str(in_graph) != str(in_config):
+            raise self._contradiction(what, f"the graph has {in_graph}, and the config {in_config}")
+        return self.required(what, in_graph or in_config)
+
+    def size(self, in_graph: Size | None, wanted: Size | None) -> Size:
+        in_config = self.config.size
+        size = self.agreed("input size", in_graph or in_config or wanted, in_config)
+        if wanted not in (None, size):
+            raise self.graph.error(
+                f"it was exported for the size {size}, and its anchors do not fit {wanted}",
+                "Leave out --size, or export the model again at that size.",
+            )
+        return size
+
+    def anchors(self, in_graph: Array | None, maps: tuple[FeatureMap, ...], size: Size) -> Array:
+        if self.config.anchors is None:
+            return self.required("anchors", in_graph)
+        try:
+            generated = generate_anchors(self.config.anchors, maps, size)
+        except ValueError as error:
+            raise self._contradiction("anchors", str(error)) from error
+        if in_graph is None:
+            return generated
+        if difference := anchors_differ(in_graph, generated):
+            raise self._contradiction("anchors", difference)
+        return in_graph
+
+    def _contradiction(self, what: str, detail: str) -> InputError:
+        return InputError(
+            f"{self.graph.path} and {self.config.path} disagree on the {what}: {detail}.",
+            "Use the pipeline config that this graph was exported with, or none.",
+        )

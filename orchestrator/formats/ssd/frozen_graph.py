@@ -1,0 +1,105 @@
+"""Reading a frozen TensorFlow graph, and walking it, without TensorFlow."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from orchestrator.errors import InputError
+from orchestrator.formats.ssd.schema import GraphDef, Value
+from orchestrator.text import require_file
+
+MAX_GRAPH_BYTES = 1 << 30
+MAX_NODES = 250_000  # The exporter writes about 70 nodes for each class.
+EXPORT_AGAIN = (
+    "Use the frozen_inference_graph.pb that export_inference_graph.py, of the TensorFlow 1 "
+    "Object Detection API, writes for an SSD."
+)
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    """Tensors: `node` for a node's first output, else `node:1`. Control edges are left out."""
+    entries: Any
+
+    def attribute(self, key: str, default: Any = None) -> Any:
+        """The attribute as a protobuf value; an absent one is `default`, or reads as zero."""
+        found = (entry.value for entry in self.entries if entry.key == key)
+        return next(found, default or Value())
+
+
+@dataclass(frozen=True)
+class FrozenGraph:
+    path: Path
+    nodes: dict[str, Node]
+    """In the file's order."""
+
+    def producer(self, tensor: str) -> Node:
+        if (node := self.nodes.get(tensor.partition(":")[0])) is None:
+            raise self.error(f"it uses the tensor {tensor!r}, which no node makes")
+        return node
+
+    def in_scope(self, scope: str) -> list[Node]:
+        return [node for node in self.nodes.values() if node.name.startswith(scope + "/")]
+
+    def upstream(
+        self, tensors: Iterable[str], stop: Callable[[Node], bool] = lambda _: False
+    ) -> list[Node]:
+        """The nodes behind `tensors`, as far as those that `stop` accepts.
+
+        Each comes after its inputs, unless they form a loop.
+        """
+        ordered: list[Node] = []
+        seen: set[str] = set()
+        pending = [(self.producer(tensor), False) for tensor in reversed(list(tensors))]
+        while pending:
+            node, is_expanded = pending.pop()
+            if is_expanded:
+                ordered.append(node)
+            elif node.name not in seen:
+                seen.add(node.name)
+                pending.append((node, True))
+                if not stop(node):
+                    pending.extend((self.producer(name), False) for name in reversed(node.inputs))
+        return ordered
+
+    def error(self, problem: str, remedy: str = EXPORT_AGAIN) -> InputError:
+        return InputError(f"{self.path}: {problem}.", remedy)
+
+    @contextmanager
+    def reading(self, node: Node) -> Iterator[None]:
+        """Blame `node` for whatever its inputs and attributes make go wrong in this block."""
+        try:
+            yield
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise self.error(f"cannot read the {node.op} node {node.name!r}: {error}") from error
+
+
+def read_graph(path: Path) -> FrozenGraph:
+    if (size := require_file(path)) > MAX_GRAPH_BYTES:
+        raise InputError(
+            f"{path} has {size:,} bytes; the limit for a frozen graph is {MAX_GRAPH_BYTES:,}.",
+            "Check that it is the file you meant.",
+        )
+    try:
+        definitions = GraphDef.FromString(path.read_bytes()).node
+    except DecodeError as error:
+        raise InputError(f"{path} is cut short, or is not a frozen graph.", EXPORT_AGAIN) from error
+    if not definitions:
+        raise InputError(f"{path} holds no nodes: it is empty, or a SavedModel.", EXPORT_AGAIN)
+    if len(definitions) > MAX_NODES:
+        raise InputError(
+            f"{path} has {len(definitions):,} nodes; the limit is {MAX_NODES:,}.", EXPORT_AGAIN
+        )
+    return FrozenGraph(path, {node.name: node for node in map(_node, definitions)})
+
+
+def _node(definition: Any) -> Node:
+    inputs = (name.removesuffix(":0") for name in definition.input if not name.startswith("^"))
+    return Node(definition.name, definition.op, tuple(inputs), definition.attr)

@@ -1,0 +1,177 @@
+"""An SSD from the TensorFlow 1 Object Detection API, and its routes to each TensorRT."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.errors import Blocked, InputError
+from orchestrator.formats.base import EngineFileName, Model, NativeSource, Route
+from orchestrator.options import ModelOptions, Options, Preprocessing, Size
+
+if TYPE_CHECKING:
+    from orchestrator.formats.ssd.convert import Ending
+    from orchestrator.formats.ssd.detector import Detector
+    from orchestrator.formats.ssd.frozen_graph import FrozenGraph
+    from orchestrator.formats.ssd.outline import Outline
+    from orchestrator.formats.ssd.pipeline_config import PipelineConfig
+    from orchestrator.graph.graph import Graph
+
+NAMES = (
+    "ssd_mobilenet_v1_coco",
+    "ssd_mobilenet_v1_egohands",
+    "ssd_mobilenet_v2_coco",
+    "ssd_mobilenet_v2_egohands",
+    "ssd_inception_v2_coco",
+    "ssdlite_mobilenet_v2_coco",
+)
+# What existing programs feed. The ONNX route adapts a network that expects something else.
+PREPROCESSING = Preprocessing(mean=127.5, scale=1 / 127.5)
+_EXPORTED_NAME = "frozen_inference_graph"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SsdModel(Model):
+    format = "ssd"
+    default_generation = "trt6"
+
+    frozen: FrozenGraph = field(repr=False, compare=False)
+    outline: Outline = field(repr=False, compare=False)
+    config: PipelineConfig
+    size: Size | None
+    raw_outputs: bool
+
+    @cached_property
+    def detector(self) -> Detector:
+        from orchestrator.formats.ssd.detector import read_detector
+
+        return read_detector(self.frozen, self.outline, self.config, self.size)
+
+    def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
+        if options.route == "onnx":
+            return self._onnx_route(tensorrt)
+        obstacle = self._native_obstacle(tensorrt)
+        if obstacle is None:
+            plugins = () if tensorrt.at_least(7) else ("flatten_concat",)
+            return Route("native", tensorrt, plugins=plugins)
+        if options.route is None and (self.raw_outputs or _builds_nms(tensorrt)):
+            return self._onnx_route(tensorrt)
+        if options.route is None and tensorrt.generation == "rtx":
+            raise self._no_nms(tensorrt)
+        if self.raw_outputs or _builds_nms(tensorrt):
+            remedy = "Use --route onnx."
+        else:
+            remedy = "Use --route onnx with TensorRT 8, 10 or 11, or here with --raw-outputs."
+        raise Blocked(f"{self.name} has no native route to {tensorrt}: {obstacle}.", remedy)
+
+    def graph(self, route: Route) -> Graph:
+        # TensorRT 11 dropped the plugin. Before it, the plugin is the safer form, as no shape in
+        # the graph then depends on the image.
+        ending: Ending = "operator" if route.tensorrt.at_least(11) else "plugin"
+        return self._to_graph(route.tensorrt.opset, ending)
+
+    def reference(self) -> Graph:
+        from orchestrator.graph.builder import REFERENCE_OPSET
+
+        return self._to_graph(REFERENCE_OPSET, "operator")
+
+    def native_source(self, route: Route, scratch: Path) -> NativeSource:
+        from orchestrator.formats.ssd.native import uff_source
+
+        return uff_source(self.detector, self.files["graph"], route)
+
+    def describe(self) -> dict[str, Any]:
+        return self.detector.describe()
+
+    def _to_graph(self, opset: int, ending: Ending) -> Graph:
+        from orchestrator.formats.ssd.convert import to_graph
+
+        return to_graph(self.detector, self.name, opset, "raw" if self.raw_outputs else ending)
+
+    def _native_obstacle(self, tensorrt: TensorRTCapabilities) -> str | None:
+        if tensorrt.at_least(10):
+            return "the UFF parser ended with TensorRT 8.6"
+        if self.raw_outputs:
+            return "that route always ends in NMS, and raw outputs were asked for"
+        from orchestrator.formats.ssd.native import native_obstacle
+
+        return native_obstacle(self.detector)
+
+    def _onnx_route(self, tensorrt: TensorRTCapabilities) -> Route:
+        if self.raw_outputs:
+            warning = "The engine gives `boxes` and `scores`; existing programs expect `NMS`."
+        elif _builds_nms(tensorrt):
+            warning = (
+                "Through ONNX, Input, NMS and NMS_1 have a batch axis, so programs that call "
+                "execute_async need execute_async_v2 or later, and NMS_1's count is a float."
+            )
+        else:
+            raise self._no_nms(tensorrt)
+        return Route("onnx", tensorrt, warnings=(warning,))
+
+    def _no_nms(self, tensorrt: TensorRTCapabilities) -> Blocked:
+        native = "" if tensorrt.at_least(10) else "--route native, or "
+        return Blocked(
+            f"The NMS of {self.name} cannot be built from ONNX with {tensorrt}.",
+            f"Use {native}--raw-outputs for boxes and scores without NMS, "
+            "or --route onnx with TensorRT 8, 10 or 11.",
+        )
+
+
+def _builds_nms(tensorrt: TensorRTCapabilities) -> bool:
+    return tensorrt.at_least(8) and tensorrt.generation != "rtx"
+
+
+def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
+    from orchestrator.formats.ssd.frozen_graph import read_graph
+    from orchestrator.formats.ssd.outline import find_outline
+    from orchestrator.formats.ssd.pipeline_config import PipelineConfig, find_config, read_config
+
+    _refuse_foreign_options(path, options)
+    frozen = read_graph(path)
+    config = options.pipeline_config or find_config(path)
+    name = name or (path.stem == _EXPORTED_NAME and path.absolute().parent.name) or path.stem
+    return SsdModel(
+        name=name,
+        files={"graph": path} | ({"pipeline_config": config} if config else {}),
+        engine=EngineFileName(f"TRT_{name}", ".bin"),
+        settings={"raw_outputs": options.raw_outputs}
+        | ({"size": list(options.size)} if options.size else {}),
+        preprocessing=PREPROCESSING,
+        layout=None if options.raw_outputs else "ssd",
+        frozen=frozen,
+        outline=find_outline(frozen),
+        config=read_config(config) if config else PipelineConfig(),
+        size=options.size,
+        raw_outputs=options.raw_outputs,
+    )
+
+
+def find(name: str, folders: Sequence[Path], options: ModelOptions) -> list[Model]:
+    if not name.startswith(("ssd_", "ssdlite_")):
+        return []
+    places = (f"{name}.pb", f"ssd/{name}.pb", f"{name}/{_EXPORTED_NAME}.pb")
+    for path in (folder / place for folder in folders for place in places):
+        if path.exists():
+            return [load(path, options, name)]
+    if name not in NAMES:
+        return []
+    raise InputError(
+        f"{name} needs {' or '.join(places)}, which is not in {' or '.join(map(str, folders))}.",
+        "Put the frozen graph there, or name its folder with --models-dir.",
+    )
+
+
+def _refuse_foreign_options(path: Path, options: ModelOptions) -> None:
+    if options.batch not in (None, 1):
+        raise InputError(f"{path} is an SSD, which is built for batch 1.", "Leave out --batch.")
+    for option in ("weights", "shape", "preset", "preprocessing"):
+        if getattr(options, option):
+            raise InputError(
+                f"`{option}` does not apply to {path}: a frozen SSD graph decides that itself.",
+                f"Leave out `{option}`.",
+            )

@@ -1,0 +1,155 @@
+"""Reading the pipeline config that an SSD was trained with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from orchestrator.errors import InputError
+from orchestrator.formats.prototxt import Block, read_prototxt
+from orchestrator.formats.ssd.postprocessing import (
+    BoxScales,
+    ScoreFunction,
+    Scoring,
+    Suppression,
+    tidy,
+)
+from orchestrator.options import MAX_SIDE, Size
+
+MAX_FEATURE_MAPS = 32
+
+_SCORE_FUNCTIONS: dict[str, ScoreFunction] = {
+    "IDENTITY": "identity",
+    "SIGMOID": "sigmoid",
+    "SOFTMAX": "softmax",
+}
+
+T = TypeVar("T")
+_Pairs = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class AnchorRecipe:
+    """The settings of an `ssd_anchor_generator`. Pairs are height, then width."""
+
+    scales: tuple[float, ...]
+    """One for each feature map."""
+    aspect_ratios: tuple[float, ...]
+    interpolated_ratio: float = 1.0
+    reduce_lowest_layer: bool = True
+    base_size: tuple[float, float] = (1.0, 1.0)
+    strides: _Pairs = ()
+    offsets: _Pairs = ()
+
+    def __post_init__(self) -> None:
+        sizes = (*self.scales, *self.aspect_ratios, *self.base_size)
+        if not all(1e-6 < size < 1e6 for size in sizes) or not self.interpolated_ratio < 1e6:
+            raise ValueError("the scales, sizes and aspect ratios of anchors must be positive")
+        if max(len(self.scales), len(self.aspect_ratios)) > MAX_FEATURE_MAPS:
+            raise ValueError(f"anchors can have {MAX_FEATURE_MAPS} scales and ratios at most")
+        if not {len(self.strides), len(self.offsets)} <= {0, len(self.scales)}:
+            raise ValueError("anchors need a stride or an offset for every layer, or for none")
+
+
+@dataclass(frozen=True)
+class PipelineConfig:
+    """A part is None where the config leaves it out, or uses a kind that only a graph can tell."""
+
+    path: Path | None = None
+    classes: int | None = None
+    """With the background."""
+    size: Size | None = None
+    anchors: AnchorRecipe | None = None
+    box_scales: BoxScales | None = None
+    scoring: Scoring | None = None
+    suppression: Suppression | None = None
+
+
+def find_config(graph: Path) -> Path | None:
+    candidates = [graph.with_suffix(".config"), graph.with_suffix(".pipeline.config")]
+    # Beside several graphs, nothing says which of them a plain pipeline.config is for.
+    if len(list(graph.parent.glob("*.pb"))) == 1:
+        candidates.append(graph.with_name("pipeline.config"))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def spread_scales(smallest: float, largest: float, layers: int) -> tuple[float, ...]:
+    if not 2 <= layers <= MAX_FEATURE_MAPS:
+        raise ValueError(f"num_layers must be from 2 to {MAX_FEATURE_MAPS}")
+    return tuple(smallest + (largest - smallest) * i / (layers - 1) for i in range(layers))
+
+
+def read_config(path: Path) -> PipelineConfig:
+    """Defaults are those of the Object Detection API's .proto files."""
+    model = read_prototxt(path).block("model")
+    if "ssd" not in model:
+        raise InputError(
+            f"{path} has no `model {{ ssd {{ ... }} }}` section.",
+            "Give --pipeline-config the pipeline.config that the SSD was trained with.",
+        )
+    ssd = model.block("ssd")
+    return PipelineConfig(
+        path,
+        ssd.integer("num_classes", least=1) + 1,
+        _read_part(ssd.block("image_resizer"), "fixed_shape_resizer", _size),
+        _read_part(ssd.block("anchor_generator"), "ssd_anchor_generator", _anchors),
+        _read_part(ssd.block("box_coder"), "faster_rcnn_box_coder", _box_scales),
+        _read_part(ssd, "post_processing", _scoring),
+        _read_part(ssd.block("post_processing"), "batch_non_max_suppression", _suppression),
+    )
+
+
+def _read_part(parent: Block, key: str, read: Callable[[Block], T]) -> T | None:
+    try:
+        return read(parent.block(key)) if key in parent else None
+    except ValueError as error:
+        raise parent.error(str(error), "Correct that block.", key) from error
+
+
+def _size(resizer: Block) -> Size:
+    size = Size(resizer.integer("width", 300, least=1), resizer.integer("height", 300, least=1))
+    if max(size) > MAX_SIDE:
+        raise ValueError(f"height and width can be {MAX_SIDE} at most")
+    return size
+
+
+def _anchors(block: Block) -> AnchorRecipe:
+    def pairs(what: str) -> _Pairs:
+        heights, widths = block.integers(f"height_{what}"), block.integers(f"width_{what}")
+        if len(heights) != len(widths):
+            raise ValueError(f"each height_{what} needs its width_{what}")
+        return tuple(zip(heights, widths, strict=True))
+
+    smallest, largest = tidy(block.number("min_scale", 0.2)), tidy(block.number("max_scale", 0.95))
+    layers = block.integer("num_layers", 6)
+    recipe = AnchorRecipe(
+        tuple(map(tidy, block.numbers("scales"))) or spread_scales(smallest, largest, layers),
+        tuple(map(tidy, block.numbers("aspect_ratios"))),
+        block.number("interpolated_scale_aspect_ratio", 1),
+        block.flag("reduce_boxes_in_lowest_layer", True),
+        (block.number("base_anchor_height", 1), block.number("base_anchor_width", 1)),
+        pairs("stride"),
+        pairs("offset"),
+    )
+    block.refuse_others()
+    return recipe
+
+
+def _box_scales(coder: Block) -> BoxScales:
+    defaults = {"y_scale": 10, "x_scale": 10, "height_scale": 5, "width_scale": 5}
+    scales = BoxScales(*(tidy(coder.number(key, value)) for key, value in defaults.items()))
+    coder.refuse_others()
+    return scales
+
+
+def _scoring(block: Block) -> Scoring:
+    converter = block.choice("score_converter", tuple(_SCORE_FUNCTIONS), "IDENTITY")
+    return Scoring(_SCORE_FUNCTIONS[converter], tidy(block.number("logit_scale", 1)))
+
+
+def _suppression(block: Block) -> Suppression:
+    return Suppression(
+        tidy(block.number("score_threshold", 0)),
+        tidy(block.number("iou_threshold", 0.6)),
+        block.integer("max_total_detections", 100),
+    )

@@ -1,0 +1,1 @@
+"""The ONNX graph that every format becomes: reading, building and running it."""

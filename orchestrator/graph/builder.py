@@ -1,0 +1,109 @@
+"""Writing ONNX nodes without caring which opset moved an attribute into an input."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
+
+from orchestrator.graph.graph import Graph, Weight
+from orchestrator.version import __version__
+
+REFERENCE_OPSET = 13
+
+
+class GraphBuilder:
+    """Each method adds to the graph and returns the name of the tensor that it made."""
+
+    def __init__(self, name: str, opset: int) -> None:
+        self.opset = opset
+        self._graph = onnx.GraphProto(name=name)
+        self._weights: dict[str, Weight] = {}
+        self._fp32_tensors: set[str] = set()
+        self._in_fp32 = False
+
+    def input(self, name: str, shape: Sequence[int | str], dtype: DTypeLike = np.float32) -> str:
+        self._graph.input.append(_value_info(name, shape, dtype))
+        return name
+
+    def output(self, name: str, shape: Sequence[int | str], dtype: DTypeLike = np.float32) -> None:
+        self._graph.output.append(_value_info(name, shape, dtype))
+
+    def constant(self, name: str, value: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        self._graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
+        return name
+
+    def weight(self, name: str, weight: Weight) -> str:
+        self._weights[name] = weight
+        return name
+
+    def node(self, op: str, inputs: Sequence[str], name: str, **attributes: Any) -> str:
+        return self.node_with_outputs(op, inputs, [name], **attributes)[0]
+
+    def node_with_outputs(
+        self, op: str, inputs: Sequence[str], names: Sequence[str], **attributes: Any
+    ) -> Sequence[str]:
+        self._graph.node.append(helper.make_node(op, inputs, names, names[0], **attributes))
+        if self._in_fp32:
+            self._fp32_tensors.update(names)
+        return names
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        """The nodes added inside this block compute in FP32 at any precision."""
+        outer, self._in_fp32 = self._in_fp32, True
+        try:
+            yield
+        finally:
+            self._in_fp32 = outer
+
+    def reshape(self, source: str, shape: Sequence[int], name: str) -> str:
+        return self.node("Reshape", [source, self.constant(f"{name}.shape", shape, np.int64)], name)
+
+    def slice(self, source: str, axis: int, start: int, stop: int, name: str) -> str:
+        if self.opset < 10:
+            return self.node("Slice", [source], name, axes=[axis], starts=[start], ends=[stop])
+        # TensorRT 6 wants all four, although axes and steps are optional.
+        bounds = {"starts": start, "ends": stop, "axes": axis, "steps": 1}
+        constants = [self.constant(f"{name}.{k}", [v], np.int64) for k, v in bounds.items()]
+        return self.node("Slice", [source, *constants], name)
+
+    def clip(self, source: str, low: float, high: float, name: str) -> str:
+        if self.opset < 11:
+            return self.node("Clip", [source], name, min=float(low), max=float(high))
+        bounds = [self.constant(f"{name}.min", low), self.constant(f"{name}.max", high)]
+        return self.node("Clip", [source, *bounds], name)
+
+    def upsample_nearest(self, source: str, factor: int, name: str) -> str:
+        scales = self.constant(f"{name}.scales", [1, 1, factor, factor])
+        if self.opset < 11:
+            op = "Upsample" if self.opset < 10 else "Resize"
+            return self.node(op, [source, scales], name, mode="nearest")
+        region = self.constant(f"{name}.roi", []) if self.opset < 13 else ""
+        return self.node(
+            "Resize",
+            [source, region, scales],
+            name,
+            mode="nearest",
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor",
+        )
+
+    def finish(self, plugin_tail: dict[str, Any] | None = None) -> Graph:
+        opsets = [helper.make_opsetid("", self.opset)]
+        proto = helper.make_model(
+            self._graph,
+            opset_imports=opsets,
+            ir_version=helper.find_min_ir_version_for(opsets),
+            producer_name="orchestrate",
+            producer_version=__version__,
+        )
+        return Graph(proto, self._weights, frozenset(self._fp32_tensors), plugin_tail)
+
+
+def _value_info(name: str, shape: Sequence[int | str], dtype: DTypeLike) -> onnx.ValueInfoProto:
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element, list(shape))

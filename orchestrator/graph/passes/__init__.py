@@ -1,0 +1,1 @@
+"""Passes over a graph. Each takes a `Graph` and returns another."""

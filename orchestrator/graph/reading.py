@@ -1,0 +1,194 @@
+"""Reading a user's ONNX file, whose external data may not reach outside its folder."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from orchestrator.errors import InputError
+from orchestrator.graph.graph import PROTOBUF_LIMIT, Array, Graph, Weight, copy_of, opset_of
+from orchestrator.graph.validation import (
+    STANDARD_DOMAINS,
+    find_fault,
+    has_garbled_text,
+    nodes_of,
+)
+from orchestrator.text import require_file
+
+MAX_NODES = 1_000_000
+_MAX_OPSET = 1000
+_SMALL_TENSOR_VALUES = 256
+_EXPORT_AGAIN = "Check that the download is whole, or export the model again."
+
+
+def read_onnx(path: Path) -> tuple[Graph, dict[str, Path]]:
+    """A sound graph, and its file and external data by role."""
+    model = _parse(path)
+    _hoist_constants(model.graph)
+    _bypass_aliases(model.graph)
+    files = {"onnx": path}
+    for tensor in filter(_is_external, _tensors(model.graph)):
+        files[f"data {_external(tensor)['location']}"] = _locate(tensor, path)[0]
+
+    weights, small = {}, []
+    for tensor in model.graph.initializer:
+        is_float = tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+        if is_float and math.prod(tensor.dims) > _SMALL_TENSOR_VALUES:
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            weights[tensor.name] = Weight(tuple(tensor.dims), partial(_values, tensor, path), dtype)
+        else:
+            small.append(tensor)
+    del model.graph.initializer[:]
+    model.graph.initializer.extend(small)
+    for tensor in model.graph.initializer:
+        _values(tensor, path)
+    for tensor in filter(_is_external, _tensors(model.graph)):
+        tensor.CopyFrom(numpy_helper.from_array(_values(tensor, path), tensor.name))
+    graph = Graph(copy_of(model), weights)
+    if fault := find_fault(graph):
+        raise InputError(f"{path} is damaged: {fault}.", _EXPORT_AGAIN)
+    return graph, files
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if require_file(path) > PROTOBUF_LIMIT:
+        raise InputError(f"{path} is over protobuf's 2 GiB.", "Export it with external data.")
+    try:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        raise InputError(f"{path} is not a whole ONNX file.", _EXPORT_AGAIN) from error
+    graph = model.graph
+    if not (graph.node and graph.input and graph.output and 0 < opset_of(model) < _MAX_OPSET):
+        raise InputError(f"{path} is not a whole ONNX model.", _EXPORT_AGAIN)
+    if len(graph.node) > MAX_NODES:
+        raise InputError(f"{path} has more than {MAX_NODES:,} nodes.", "Simplify the model.")
+    if has_garbled_text(graph):
+        raise InputError(f"{path} is damaged: a name in it is not text.", _EXPORT_AGAIN)
+    # TensorRT finds a plugin whose domain was never imported, but shape inference stops at it.
+    imported = {*STANDARD_DOMAINS, *(entry.domain for entry in model.opset_import)}
+    for domain in sorted({node.domain for node in nodes_of(graph)} - imported):
+        model.opset_import.add(domain=domain, version=1)
+    # Old exporters list the weights as inputs too, which keeps them from being folded.
+    constants = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in constants]
+    del graph.input[:]
+    graph.input.extend(inputs)
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.elem_type not in helper.get_all_tensor_dtypes():
+            raise InputError(
+                f"{path}: {value.name!r} is not a tensor of a known type.",
+                "TensorRT takes and returns only tensors: export the model that way.",
+            )
+    model.ir_version = ir_version_for(model)
+    return model
+
+
+def ir_version_for(model: onnx.ModelProto) -> int:
+    """The oldest file format that holds the model, so that old parsers do not warn."""
+    needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    return max(needed, 8 if model.functions else 4)
+
+
+def _hoist_constants(graph: onnx.GraphProto) -> None:
+    """Turn Constant nodes into initializers, so that later passes know one kind of constant."""
+    outputs = {value.name for value in graph.output}
+    kept = []
+    for node in reversed(graph.node):
+        is_tensor = [attribute.name for attribute in node.attribute] == ["value"]
+        if node.op_type == "Constant" and is_tensor and set(node.output) - outputs:
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+        else:
+            kept.append(node)
+    del graph.node[:]
+    graph.node.extend(reversed(kept))
+
+
+def _bypass_aliases(graph: onnx.GraphProto) -> None:
+    """PyTorch shares equal weights through Identity nodes, but parsers want the constant itself."""
+    origins = {tensor.name: tensor.name for tensor in graph.initializer}
+    outputs = {value.name for value in graph.output}
+    kept = []
+    for node in graph.node:
+        is_alias = node.op_type == "Identity" and len(node.input) == len(node.output) == 1
+        if is_alias and node.input[0] in origins and node.output[0] not in outputs:
+            origins[node.output[0]] = origins[node.input[0]]
+        else:
+            kept.append(node)
+    if len(kept) < len(graph.node):
+        del graph.node[:]
+        graph.node.extend(kept)
+        for node in nodes_of(graph):
+            node.input[:] = [origins.get(name, name) for name in node.input]
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    for node in graph.node:
+        for attribute in node.attribute:
+            sparse = attribute.sparse_tensor
+            yield from (attribute.t, *attribute.tensors, sparse.values, sparse.indices)
+            for subgraph in (attribute.g, *attribute.graphs):
+                yield from _tensors(subgraph)
+
+
+def _is_external(tensor: onnx.TensorProto) -> bool:
+    return bool(tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def _external(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {"location": "", **{entry.key: entry.value for entry in tensor.external_data}}
+
+
+def _locate(tensor: onnx.TensorProto, model_path: Path) -> tuple[Path, int, int]:
+    """The file, offset and length of a tensor's external data."""
+    entries, folder = _external(tensor), model_path.parent.resolve()
+    try:
+        path = (folder / entries["location"]).resolve()
+        offset = int(entries.get("offset", 0))
+        item_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        length = int(entries.get("length", math.prod(tensor.dims) * item_bytes))
+    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise InputError(f"{model_path}: {tensor.name!r} is damaged.", _EXPORT_AGAIN) from error
+    if not path.is_relative_to(folder):
+        raise InputError(
+            f"{model_path} keeps {tensor.name!r} in {entries['location']!r}, outside its folder.",
+            "Save the model again with its data in a real file beside it.",
+        )
+    if not 0 <= offset <= offset + length <= (size := require_file(path)):
+        raise InputError(
+            f"{path} has {size:,} bytes, but {tensor.name!r} ends at {offset + length:,}.",
+            _EXPORT_AGAIN,
+        )
+    return path, offset, length
+
+
+def _values(tensor: onnx.TensorProto, model_path: Path) -> Array:
+    if _is_external(tensor):
+        path, offset, length = _locate(tensor, model_path)
+        with path.open("rb") as stream:
+            stream.seek(offset)
+            tensor = onnx.TensorProto(
+                name=tensor.name,
+                dims=tensor.dims,
+                data_type=tensor.data_type,
+                raw_data=stream.read(length),
+            )
+    try:
+        values = numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{model_path}: {tensor.name!r} is damaged.", _EXPORT_AGAIN) from error
+    # Infinities are left alone: attention masks hold them on purpose.
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        raise InputError(
+            f"{model_path} has NaN values in {tensor.name!r}.",
+            "The training diverged or the file is damaged: export an earlier checkpoint.",
+        )
+    return values

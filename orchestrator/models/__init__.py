@@ -1,1 +1,0 @@
-"""Model formats, and the graphs that they become."""

@@ -1,1 +1,0 @@
-"""Carrying a plan out: convert, dispatch, verify, store, publish."""

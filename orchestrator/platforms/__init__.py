@@ -1,0 +1,1 @@
+"""Boards, JetPacks and GPUs, and which TensorRT each can build with. No I/O."""

@@ -1,0 +1,296 @@
+"""Which TensorRT a build uses and how it is started. Pure, and never a substitute."""
+
+from dataclasses import dataclass
+
+from orchestrator.capabilities import capabilities_of
+from orchestrator.errors import Blocked, InputError
+from orchestrator.images.catalogue import RTX_PREFIX, Image, find_image, generation_of, tensorrt_in
+from orchestrator.images.recipe import checked_reference, recipe_for
+from orchestrator.options import Generation, Options, RunnerName
+from orchestrator.platforms.application import (
+    ApplicationTensorRT,
+    application_of,
+    fingerprint_of,
+    how_to_declare,
+    portable_fingerprint,
+    product_name,
+    same_version,
+)
+from orchestrator.platforms.facts import Environment, Fingerprint, Target
+from orchestrator.platforms.hardware import require_gpu
+from orchestrator.platforms.installations import (
+    Installation,
+    docker_obstacle,
+    gpu_obstacle,
+    image_installations,
+    native_installations,
+)
+
+UFF_IMAGE = "trt5"
+
+
+def choose_environment(
+    target: Target, options: Options, default_generation: Generation
+) -> Environment:
+    """Where to build for `target`. `default_generation` is the model's."""
+    chooser = _Chooser(target, options)
+    if not chooser.portable:
+        require_gpu(target)
+    installation, why = chooser.choose(default_generation)
+    reason = (
+        f"{product_name(installation.tensorrt)}, {why}; {chooser.explain_runner(installation)}."
+    )
+    return _environment(target, installation, reason, has_gpu=not chooser.portable)
+
+
+def runtime_fingerprint(target: Target) -> Fingerprint:
+    """The fingerprint that an engine needs to run on `target`: that of a plain build for it."""
+    if target.portable:
+        return choose_environment(target, Options(), "rtx").fingerprint
+    require_gpu(target)
+    if application := application_of(target):
+        return fingerprint_of(target.facts, application.tensorrt)
+    installations = _Chooser(target, Options()).usable_installations()
+    if {installation.generation for installation in installations} != {"rtx"}:
+        raise Blocked(
+            f"It is not known which TensorRT the application on {target.name} uses.",
+            how_to_declare(target),
+        )
+    return fingerprint_of(target.facts, installations[-1].tensorrt)
+
+
+def application_environment(target: Target) -> Environment:
+    """Where the application loads its engines: its image as it is, else the machine itself."""
+    tensorrt = runtime_fingerprint(target).tensorrt
+    if image := target.host.app_image:
+        if obstacle := docker_obstacle(target, needs_gpu=True):
+            raise obstacle
+        return _environment(
+            target, Installation(tensorrt, image), f"The application runs in {image}."
+        )
+    for installation in native_installations(target.facts):
+        if same_version(installation.tensorrt, tensorrt):
+            return _environment(target, installation, "The application runs on the machine itself.")
+    raise Blocked(
+        f"Python on {target.name} has no bindings for {product_name(tensorrt)}, "
+        "so an engine cannot be loaded as the application would load it.",
+        f"Install them, or name the application's image: [hosts.{target.host.name}] app_image",
+    )
+
+
+def uff_environment(target: Target) -> Environment:
+    """The TensorFlow 1.12 image that turns a frozen graph into UFF, with no GPU."""
+    image = find_image(UFF_IMAGE)
+    remedy = "Name an x86 machine that has Docker with --via."
+    if target.facts.architecture != image.architecture:
+        raise Blocked(f"NVIDIA's UFF converter needs x86, which {target.name} is not.", remedy)
+    if obstacle := docker_obstacle(target, needs_gpu=False):
+        raise Blocked(f"The UFF converter comes only in an image. {obstacle.cause}", remedy)
+    installation = next(
+        installation
+        for installation in image_installations(target.facts)
+        if installation.image == image
+    )
+    return _environment(target, installation, "TensorFlow 1.12 and UFF, in Docker.", has_gpu=False)
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    target: Target
+    options: Options
+
+    @property
+    def portable(self) -> bool:
+        """Whether TensorRT-RTX builds here for GPUs elsewhere."""
+        facts = self.target.facts
+        without_gpu = not (facts.gpu or facts.gpu_problem or facts.is_jetson)
+        return self.target.portable or (without_gpu and self.options.generation == "rtx")
+
+    @property
+    def runner(self) -> RunnerName | None:
+        """The runner that is settled beforehand, if any."""
+        if self.options.image and self.options.runner == "native":
+            raise InputError("--image needs the docker runner.", "Leave out --runner native.")
+        asked = "docker" if self.options.image else self.options.runner or self.target.host.runner
+        return asked or ("native" if self.target.portable else None)
+
+    @property
+    def docker_obstacle(self) -> Blocked | None:
+        return docker_obstacle(self.target, needs_gpu=not self.portable)
+
+    def choose(self, default: Generation) -> tuple[Installation, str]:
+        if self.runner == "docker" and (obstacle := self.docker_obstacle):
+            raise obstacle
+        if self.portable:
+            return self._choose_portable(), "which builds for RTX GPUs without having one"
+        if application := self._application():
+            return self._choose_version(application), application.source
+        if asked := self.options.generation:
+            return self._choose_generation(asked), "as asked"
+        usable = self.usable_installations()
+        if self.options.image:
+            return self._first_fit(
+                self._installations(), self.options.image
+            ), "as in the given image"
+        if defaults := [
+            installation for installation in usable if installation.generation == default
+        ]:
+            return defaults[-1], "the model's default"
+        if full := [installation for installation in usable if installation.generation != "rtx"]:
+            return full[-1], f"the newest for this GPU and driver, which {default} does not suit"
+        return self._first_fit(self._installations(), "any TensorRT"), "the only one at hand"
+
+    def usable_installations(self) -> list[Installation]:
+        return [
+            installation
+            for installation in self._installations()
+            if not self._gpu_obstacle(installation)
+        ]
+
+    def explain_runner(self, installation: Installation) -> str:
+        if isinstance(installation.image, str):
+            return f"in {installation.image}, where the build stops if it finds another version"
+        if installation.image:
+            return f"in Docker, with the image {installation.image.name}"
+        if self.runner:
+            return "run natively"
+        if obstacle := self.docker_obstacle:
+            return f"run natively, as {obstacle.cause.rstrip('.')}"
+        return "run natively, as no image has this version for the target"
+
+    def _application(self) -> ApplicationTensorRT | None:
+        """The application's TensorRT, unless a flag may and does overrule it."""
+        if not (application := application_of(self.target)):
+            return None
+        generation, image = self.options.generation, self.options.image
+        if generation and generation != generation_of(application.tensorrt):
+            flag, other = "--generation", str(generation)
+        elif (
+            image
+            and (found := tensorrt_in(image))
+            and not same_version(found, application.tensorrt)
+        ):
+            flag, other = "--image", f"{image}, which holds {product_name(found)},"
+        else:
+            return application
+        if not application.binding:
+            return None
+        raise Blocked(
+            f"The application on {self.target.name} uses {product_name(application.tensorrt)}, "
+            f"{application.source}. An engine from {other} would not load there.",
+            f"Leave out {flag}.",
+        )
+
+    def _choose_portable(self) -> Installation:
+        if self.options.generation not in (None, "rtx"):
+            raise Blocked(
+                f"Only TensorRT-RTX builds without a GPU; {self.options.generation} needs one.",
+                "Name a machine that has a GPU with --target, or leave out --generation.",
+            )
+        return self._choose_generation("rtx")
+
+    def _choose_generation(self, generation: Generation) -> Installation:
+        installations = [
+            installation
+            for installation in self._installations()
+            if installation.generation == generation
+        ]
+        return self._first_fit(installations, "TensorRT-RTX" if generation == "rtx" else generation)
+
+    def _choose_version(self, application: ApplicationTensorRT) -> Installation:
+        version = application.tensorrt
+        installations = [
+            installation
+            for installation in self._installations(version)
+            if same_version(installation.tensorrt, version)
+        ]
+        return self._first_fit(installations, f"{product_name(version)}, {application.source}")
+
+    def _installations(self, expected: str | None = None) -> list[Installation]:
+        """What the allowed runners offer, the most preferred last."""
+        if self.options.image:
+            return [self._users_image(self.options.image, expected)]
+        facts = self.target.facts
+        native = [] if self.runner == "docker" else native_installations(facts)
+        docker = (
+            [] if self.runner == "native" or self.docker_obstacle else image_installations(facts)
+        )
+        return native + docker
+
+    def _users_image(self, image: str, expected: str | None) -> Installation:
+        if self.options.generation == "rtx" or self.portable:
+            expected = expected or find_image("rtx").tensorrt
+        if not (tensorrt := tensorrt_in(checked_reference(image)) or expected):
+            raise Blocked(
+                f"It is not known which TensorRT {image} holds.", how_to_declare(self.target)
+            )
+        return Installation(tensorrt, image)
+
+    def _gpu_obstacle(self, installation: Installation) -> str | None:
+        return None if self.portable else gpu_obstacle(installation, self.target.facts)
+
+    def _first_fit(self, installations: list[Installation], wanted: str) -> Installation:
+        if not installations:
+            raise self._none_found(wanted)
+        for installation in reversed(installations):
+            if not self._gpu_obstacle(installation):
+                return installation
+        raise Blocked(
+            f"{self.target.name} cannot run {product_name(installations[-1].tensorrt)}: "
+            f"{self._gpu_obstacle(installations[-1])}.",
+            "Use a TensorRT that suits the GPU and its driver; `orchestrate images list` has all.",
+        )
+
+    def _none_found(self, wanted: str) -> Blocked:
+        facts, causes, remedies = self.target.facts, [], []
+        if self.runner != "native":
+            obstacle = self.docker_obstacle or self._no_image()
+            causes.append(obstacle.cause)
+            remedies.append(obstacle.remedy or "")
+        if self.runner != "docker":
+            own = " and ".join(
+                product_name(installation.tensorrt) for installation in native_installations(facts)
+            )
+            causes.append(f"Its Python has {own or 'no TensorRT bindings'}.")
+            package = "sudo apt-get install python3-libnvinfer" if facts.l4t else None
+            remedies.append(f"For the native runner, {package or 'install those bindings there'}.")
+        return Blocked(
+            f"{self.target.name} cannot build with {wanted}. {' '.join(causes)}",
+            "\n".join(remedies),
+        )
+
+    def _no_image(self) -> Blocked:
+        found = [installation.tensorrt for installation in image_installations(self.target.facts)]
+        return Blocked(
+            f"The images for it hold {', '.join(found)}." if found else "There is no image for it.",
+            "Name an image that holds this TensorRT and numpy with --image.",
+        )
+
+
+def _environment(
+    target: Target, installation: Installation, reason: str, *, has_gpu: bool = True
+) -> Environment:
+    facts, tag, recipe, disk_mib = target.facts, None, {}, 0
+    if isinstance(installation.image, Image):
+        made = recipe_for(installation.image, target.host.images)
+        tag, recipe = made.tag, made.ingredients()
+        disk_mib = made.disk_needed_mib(facts.docker.images if facts.docker else ())
+    elif installation.image:
+        tag = checked_reference(installation.image)
+        recipe = {"base": tag}
+    version = installation.tensorrt.removeprefix(RTX_PREFIX)
+    return Environment(
+        runner="docker" if installation.image else "native",
+        generation=capabilities_of(version, rtx=installation.generation == "rtx").generation,
+        tensorrt=version,
+        fingerprint=(
+            fingerprint_of(facts, installation.tensorrt)
+            if has_gpu
+            else portable_fingerprint(installation.tensorrt)
+        ),
+        reason=reason,
+        has_gpu=has_gpu,
+        image=tag,
+        recipe=recipe,
+        image_disk_mib=disk_mib,
+    )

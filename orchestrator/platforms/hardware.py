@@ -1,0 +1,195 @@
+"""What a target's hardware rules out, found before anything is uploaded."""
+
+import math
+import shlex
+
+from orchestrator.errors import Blocked
+from orchestrator.options import Options
+from orchestrator.platforms.facts import Environment, Facts, Target
+from orchestrator.platforms.gpus import architecture_of, gpu_range, supports, supports_dla
+from orchestrator.text import format_bytes
+from orchestrator.values import parse_version
+
+MIB = 1 << 20
+MIN_WORKSPACE_MIB = 256
+MAX_WORKSPACE_MIB = 4096
+BUILDER_MEMORY_MIB = 768
+"""A floor, not an estimate: what TensorRT and CUDA need besides the network."""
+SPARE_DISK_MIB = 256
+OLDEST_PYTHON = (3, 6)
+APT_INSTALL = "sudo apt-get update && sudo apt-get install"
+ADD_SWAP = (
+    "sudo fallocate -l 4G /var/orchestrate.swap && sudo chmod 600 /var/orchestrate.swap && "
+    "sudo mkswap /var/orchestrate.swap && sudo swapon /var/orchestrate.swap"
+)
+
+
+def require_gpu(target: Target) -> None:
+    """Block a target that has no working GPU. Only `rtx` builds without one."""
+    facts = target.facts
+    if target.portable or facts.compute_capability:
+        return
+    instead = "`--target rtx` builds for RTX GPUs without one."
+    if facts.gpu_problem:
+        raise Blocked(
+            f"{target.name} has an NVIDIA GPU that cannot be used: {facts.gpu_problem}.",
+            f"Mend that until `nvidia-smi` works there. {instead}",
+        )
+    raise Blocked(f"{target.name} has no NVIDIA GPU.", f"Choose another --target. {instead}")
+
+
+def check_hardware(target: Target, environment: Environment, options: Options) -> list[str]:
+    """Raise `Blocked` for what can never work on this target, and return warnings for the rest."""
+    if options.dla is not None:
+        _check_dla(target, environment, options.dla, options.precision)
+    if environment.has_gpu:
+        require_gpu(target)
+        _check_gpu(target, environment, options)
+    too_old = environment.generation != "rtx" and parse_version(environment.tensorrt) < (8, 6)
+    if options.optimization_level is not None and too_old:
+        raise Blocked(
+            f"TensorRT {environment.tensorrt} has no optimisation levels; they came with 8.6.",
+            "Leave out --optimization-level.",
+        )
+    memory = _gpu_memory_mib(target)
+    if options.workspace and memory and options.workspace > memory // 2:
+        return [
+            f"A workspace of {options.workspace} MiB is over half of the {format_mib(memory)} "
+            f"that {target.name} has, so the build may be killed for memory."
+        ]
+    return []
+
+
+def _device(target: Target) -> str:
+    """The subject of a sentence about the target's hardware."""
+    gpu = target.facts.gpu
+    return f"The {gpu} ({target.name})" if gpu and not target.portable else target.name
+
+
+def _check_dla(target: Target, environment: Environment, core: int, precision: str) -> None:
+    facts = target.facts
+    use_gpu = "Leave out --dla to build for the GPU"
+    if facts.is_jetson and facts.board is None:
+        raise Blocked(
+            f"{target.name} does not say which Jetson it is, so its DLA cores are unknown.",
+            f"Declare its `board` in orchestrate.toml. {use_gpu}.",
+        )
+    if target.portable or not facts.dla_cores:
+        raise Blocked(f"{_device(target)} has no DLA.", f"{use_gpu}.")
+    if core >= facts.dla_cores:
+        choices = " or ".join(f"--dla {number}" for number in range(facts.dla_cores))
+        raise Blocked(f"{_device(target)} has no DLA core {core}.", f"Use {choices}.")
+    if not supports_dla(environment.tensorrt, facts.board):
+        raise Blocked(
+            f"TensorRT {environment.tensorrt} on {target.name} cannot build for the DLA.",
+            f"{use_gpu}, or use a JetPack from 4.4 to 6.2.",
+        )
+    if precision == "fp32":
+        raise Blocked("A DLA does not run FP32.", "Use --precision fp16 or int8.")
+
+
+def _check_gpu(target: Target, environment: Environment, options: Options) -> None:
+    facts = target.facts
+    capability = facts.compute_capability or ""
+    architecture = architecture_of(capability)
+    kind = f"{architecture.name}, compute capability {capability}"
+    if options.precision == "int8" and not architecture.int8:
+        raise Blocked(f"{_device(target)} has no fast INT8 ({kind}).", "Use --precision fp16.")
+    if environment.generation == "rtx":
+        if not supports(environment.tensorrt, capability, rtx=True):
+            raise Blocked(
+                f"{_device(target)} is not a GPU that TensorRT-RTX builds for ({kind}).",
+                "Choose another --generation, or use --target rtx to build for RTX GPUs.",
+            )
+    # JetPack's own TensorRT supports its boards, whatever the same version does on x86.
+    elif not facts.is_jetson and not supports(environment.tensorrt, capability):
+        oldest = parse_version(gpu_range(environment.tensorrt).oldest)
+        age, other = (
+            ("old", "an older") if parse_version(capability) < oldest else ("new", "a newer")
+        )
+        raise Blocked(
+            f"{_device(target)} is too {age} for TensorRT {environment.tensorrt} ({kind}).",
+            f"Choose {other} --generation, or another --target.",
+        )
+
+
+def check_resources(target: Target, environment: Environment, input_bytes: int) -> None:
+    """Raise `Blocked` if the target lacks the Python, disk or memory to start a build now."""
+    facts = target.facts
+    if environment.runner == "native":
+        _check_python(target)
+    inputs_mib = math.ceil(input_bytes / MIB)
+    docker_free = facts.docker.disk_free_mib if facts.docker else None
+    if docker_free is not None and environment.image_disk_mib > docker_free:
+        raise Blocked(
+            f"The builder image needs about {format_mib(environment.image_disk_mib)} on "
+            f"{target.name}, and Docker's disk has {format_mib(docker_free)} free.",
+            "Use --runner native, which needs no image; or free some room with "
+            "`orchestrate images prune`; or move Docker's data-root to a larger disk.",
+        )
+    # The engine is about as large as the model that it is made from.
+    disk_needed = 2 * inputs_mib + SPARE_DISK_MIB
+    if facts.disk_free_mib is not None and facts.disk_free_mib < disk_needed:
+        raise Blocked(
+            f"The build needs about {format_mib(disk_needed)} of disk on {target.name}, "
+            f"which has {format_mib(facts.disk_free_mib)} free.",
+            "Free some room there, or set the host's `workdir` to a folder on a larger disk.",
+        )
+    available = available_memory_mib(facts)
+    memory_needed = BUILDER_MEMORY_MIB + inputs_mib
+    if available is not None and available < memory_needed:
+        raise Blocked(
+            f"The build needs at least {format_mib(memory_needed)} of memory on {target.name}, "
+            f"which has {format_mib(available)} free, swap included.",
+            f"Stop other programs there, or add swap: {ADD_SWAP}",
+        )
+
+
+def _check_python(target: Target) -> None:
+    facts = target.facts
+    if not facts.python:
+        return
+    if parse_version(facts.python) < OLDEST_PYTHON:
+        raise Blocked(
+            f"Python {facts.python} on {target.name} is too old; builds need 3.6 or later.",
+            "Name a newer interpreter as the host's `python` in orchestrate.toml.",
+        )
+    if not facts.has_numpy:
+        raise Blocked(
+            f"Python on {target.name} has no numpy.",
+            how_to_install(facts, "python3-numpy", "numpy"),
+        )
+
+
+def how_to_install(facts: Facts, package: str, distribution: str) -> str:
+    if facts.is_jetson:
+        return f"{APT_INSTALL} {package}"
+    return f"{shlex.quote(facts.interpreter or 'python3')} -m pip install {distribution}"
+
+
+def available_memory_mib(facts: Facts) -> int | None:
+    """What the next build can count on; unknown while another, which it will wait for, runs."""
+    if facts.memory_free_mib is None or facts.building:
+        return None
+    return facts.memory_free_mib + (facts.swap_free_mib or 0)
+
+
+def workspace_mib(target: Target, options: Options) -> int:
+    """A quarter of the GPU's nominal memory. Free memory would differ from run to run."""
+    if options.workspace:
+        return options.workspace
+    if not (memory := _gpu_memory_mib(target)):
+        return MAX_WORKSPACE_MIB
+    # Firmware keeps a share that varies with the JetPack, so round to the size on the box.
+    nominal = 1 << round(math.log2(memory))
+    return max(MIN_WORKSPACE_MIB, min(nominal // 4, MAX_WORKSPACE_MIB))
+
+
+def _gpu_memory_mib(target: Target) -> int | None:
+    if target.portable:
+        return None
+    return target.facts.memory_mib if target.facts.is_jetson else target.facts.gpu_memory_mib
+
+
+def format_mib(count: int) -> str:
+    return format_bytes(count * MIB)

@@ -1,0 +1,226 @@
+"""One INT8 engine, in at most two builds: what to send for each, and whether it was good enough."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.errors import Blocked, BuildFailed, InputError
+from orchestrator.events import SILENT, Reporter
+from orchestrator.files import locked, replacing, sha256_of, write_atomically
+from orchestrator.formats.base import Model, Route
+from orchestrator.graph.graph import Graph
+from orchestrator.graph.reference import Reference, Tensors
+from orchestrator.graph.topology import Topology
+from orchestrator.heads.detections import DETECTOR_LAYOUTS
+from orchestrator.options import Options
+from orchestrator.quantisation.cache import format_cache, read_cache, read_covering_cache
+from orchestrator.quantisation.calibration import Calibration
+from orchestrator.quantisation.convolutions import count_convolutions
+from orchestrator.quantisation.dataset import read_dataset
+from orchestrator.quantisation.inputs import Digest, require_calibration
+from orchestrator.quantisation.layers import (
+    find_layers,
+    head_layers,
+    needed_scales,
+    pinned_tensors,
+    wide_convolutions,
+)
+from orchestrator.quantisation.mixed_precision import MixedPrecisionSearch
+from orchestrator.quantisation.qdq import to_qdq
+from orchestrator.quantisation.ranges import measure_scales
+from orchestrator.quantisation.report import Accuracy, CalibrationRecord, Int8Report
+from orchestrator.values import digest_of
+
+MAX_BUILDS = 2
+
+
+@dataclass(frozen=True)
+class Int8Attempt:
+    number: int
+    fp16_layers: tuple[str, ...]
+    graph: Graph | None
+    """The graph to build; `None` on a native route."""
+    spec: dict[str, Any]
+    """Its keys of job.json."""
+    inputs: dict[str, Path]
+    """Its files of the job, by their path under `in/`."""
+
+    @property
+    def id(self) -> str:
+        """What tells this attempt's job from another's for the same engine."""
+        return digest_of(self.fp16_layers)[:8]
+
+
+class Int8Build:
+    """`graph` is the FP32 graph of an ONNX route. `folder` keeps calibrations between builds."""
+
+    def __init__(
+        self,
+        model: Model,
+        route: Route,
+        options: Options,
+        graph: Graph | None,
+        *,
+        folder: Path,
+        scratch: Path,
+        digest: Digest = sha256_of,
+        reporter: Reporter = SILENT,
+    ) -> None:
+        require_calibration(model, route, options)
+        self._tensorrt = route.tensorrt
+        self._is_detector = model.layout in DETECTOR_LAYOUTS
+        self._budget = options.max_drop
+        self._scratch = scratch
+        self._reporter = reporter
+        self._built = Topology(graph) if graph else None
+        if self._built and not find_layers(self._built):
+            raise Blocked(
+                f"{model.name} has no convolution or matrix product with FP32 weights to quantise.",
+                "Use --precision fp16, or export the model in FP32.",
+            )
+        self._reference = Topology(model.reference())
+        self._data = data = read_dataset(model, self._reference.graph, options, digest, reporter)
+        self.warnings = list(data.warnings) if data else []
+        cache = options.calib if options.calib and not options.calib.is_dir() else None
+        images = data.calibration if data else ()
+        self._calibration = Calibration(
+            model, route, self._reference, images, cache, folder, digest
+        )
+        self._was_calibrated = self._calibration.scales_for(self._built) is not None
+        self._selection = None
+        if data and data.tuning and graph:
+            self._selection = MixedPrecisionSearch(self._calibration, data, self._budget, reporter)
+
+    def first_attempt(self) -> Int8Attempt:
+        # Under Q/DQ a head's output is never rounded, so there the heads can be in INT8.
+        is_implicit = self._built and not self._tensorrt.strongly_typed
+        pinned = head_layers(self._reference) if is_implicit and self._is_detector else []
+        # Builds for other devices wait here, and then find the work done.
+        with locked(self._calibration.folder / "lock"):
+            if self._tensorrt.strongly_typed:
+                self._calibrate_on_host()
+            if self._selection:
+                pinned = self._selection.first(pinned)
+        return self._attempt(1, pinned)
+
+    def retry(self, attempt: Int8Attempt, report: Int8Report) -> Int8Attempt:
+        """The next build after one that was over its budget, or `BuildFailed`."""
+        if self._selection and report.accuracy and attempt.number < MAX_BUILDS:
+            pinned = self._selection.second(attempt.fp16_layers, report.accuracy.drop)
+            if len(pinned) > len(attempt.fp16_layers):
+                self._reporter.note(f"{report.summary} Building again with {len(pinned)} in FP16.")
+                return self._attempt(attempt.number + 1, pinned)
+        advice = "" if self._built else " With --route onnx, sensitive layers are kept in FP16."
+        raise BuildFailed(
+            f"INT8 loses more accuracy than --max-drop allows. {report.summary}",
+            "Calibrate on more pictures like those in use, raise --max-drop, or use "
+            f"--precision fp16.{advice}",
+        )
+
+    def feeds(self) -> list[Path]:
+        """The judging images, as `.npz` files for the job."""
+        batches = self._data.batcher.batches(self._data.validation) if self._data else ()
+        paths = []
+        for number, batch in enumerate(batches):
+            paths.append(self._scratch / f"judging-{number}.npz")
+            if not paths[-1].exists():
+                with replacing(paths[-1]) as stream:
+                    np.savez(stream, **batch)  # type: ignore[arg-type]
+        return paths
+
+    def judge(
+        self,
+        attempt: Int8Attempt,
+        out: Path,
+        outputs: Iterable[Tensors] | None,
+        layers: Sequence[Any] | None,
+    ) -> Int8Report:
+        """`out` is the job's collected folder, `outputs` the engine's for each of `feeds` or
+        `None` if it was not run, and `layers` the inspector's."""
+        self._keep_calibration(attempt, out)
+        accuracy, reason = self._measure(attempt, outputs)
+        has_passed = accuracy is not None and accuracy.drop <= self._budget
+        if has_passed and self._selection:
+            self._selection.remember(attempt.fp16_layers)
+        return Int8Report(
+            status="passed" if has_passed else "failed" if accuracy else "not_run",
+            reason=reason,
+            judged_on=None if not accuracy else "onnxruntime" if outputs is None else "engine",
+            accuracy=accuracy,
+            max_drop=self._budget,
+            builds=attempt.number,
+            calibration=CalibrationRecord(
+                key=self._calibration.key,
+                source=self._calibration.source,
+                pictures=len(self._calibration.images),
+                reused=self._was_calibrated,
+            ),
+            fp16_layers=attempt.fp16_layers,
+            **count_convolutions(layers, attempt.graph),
+        )
+
+    def _attempt(self, number: int, pinned: Sequence[str]) -> Int8Attempt:
+        built, scales = self._built, self._calibration.scales_for(self._built)
+        spec: dict[str, Any] = {"calibration": None, "fp16_tensors": []}
+        # A slice between held layers stays held where a DLA rewrite has made it a convolution.
+        kept = set(pinned_tensors(self._reference, find_layers(self._reference), pinned))
+        if built and scales and self._tensorrt.strongly_typed:
+            self._reporter.stage("quantising")
+            return Int8Attempt(number, tuple(pinned), to_qdq(built.graph, scales, kept), spec, {})
+        if built:
+            layers = find_layers(built)
+            spec["fp16_tensors"] = pinned_tensors(built, layers, kept)
+            # Earlier releases have no way to say that a precision is only preferred.
+            if self._tensorrt.at_least(8, 2) and not self._calibration.route.for_dla:
+                spec["int8_tensors"] = wide_convolutions(built, layers, kept)
+        path = self._scratch / ("calibration.cache" if scales else "calibration.npy")
+        if scales:
+            write_atomically(path, format_cache(scales, self._tensorrt.version))
+            spec["calibration"] = {"cache": f"in/{path.name}"}
+        elif self._data:
+            normalisation = self._data.batcher.write_pixels(self._data.calibration, path)
+            spec["calibration"] = {"pixels": f"in/{path.name}", **normalisation}
+        return Int8Attempt(
+            number, tuple(pinned), built.graph if built else None, spec, {path.name: path}
+        )
+
+    def _calibrate_on_host(self) -> None:
+        if self._built and self._data and not self._calibration.scales_for(self._built):
+            self._reporter.stage("calibrating")
+            tensors = needed_scales(find_layers(self._built))
+            batches = self._data.batcher.batches(self._data.calibration, self._reporter)
+            self._calibration.keep(measure_scales(self._built.graph, tensors, batches))
+
+    def _keep_calibration(self, attempt: Int8Attempt, out: Path) -> None:
+        if "pixels" in (attempt.spec["calibration"] or ()):
+            with suppress(InputError):  # Without a sound cache, the next build calibrates.
+                self._calibration.keep(read_cache(out / "calibration.cache"))
+
+    def _measure(
+        self, attempt: Int8Attempt, outputs: Iterable[Tensors] | None
+    ) -> tuple[Accuracy | None, str | None]:
+        if not (data := self._data) or not data.validation:
+            return None, "no pictures were held out to judge on; name some with --samples"
+        self._reporter.stage("judging INT8")
+        if outputs is not None:
+            actual = data.batcher.by_image(outputs, len(data.validation))
+        elif attempt.graph and self._tensorrt.strongly_typed:
+            actual = data.batcher.run(Reference(attempt.graph), data.validation)
+        else:
+            return None, "the engine was not run"
+        expected = data.batcher.run(Reference(self._reference.graph), data.validation)
+        accuracy = data.accuracy(data.validation, expected, actual)
+        return accuracy, None if accuracy else "there is nothing to find in the judging pictures"
+
+
+def check_int8(model: Model, options: Options) -> list[str]:
+    """Raise for a cache, images or labels that a build would refuse; return its warnings."""
+    reference = model.reference()
+    if options.calib and not options.calib.is_dir():
+        read_covering_cache(options.calib, Topology(reference))
+    data = read_dataset(model, reference, options, sha256_of, SILENT)
+    return list(data.warnings) if data else []

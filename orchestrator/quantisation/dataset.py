@@ -1,0 +1,188 @@
+"""The user's images and labels: read, checked, and split into three sets.
+
+The calibration set gives the scales, the tuning set picks the layers to pin in FP16, and the
+validation set measures the engine's accuracy. Validation images are used for nothing else.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.data.batches import Batcher
+from orchestrator.data.image_files import list_images
+from orchestrator.data.labels import read_labels
+from orchestrator.errors import Blocked, InputError
+from orchestrator.events import Reporter
+from orchestrator.formats.base import Model
+from orchestrator.graph.graph import Graph
+from orchestrator.graph.reference import Reference, Tensors
+from orchestrator.graph.topology import reordered_outputs
+from orchestrator.heads.average_precision import GroundTruth
+from orchestrator.options import Layout, Options
+from orchestrator.quantisation.accuracy import measure_accuracy
+from orchestrator.quantisation.inputs import Digest, samples_of
+from orchestrator.quantisation.report import Accuracy
+
+MIN_FP32_MAP = 5
+_IMAGES_TO_TRY_LABELS = 32
+
+
+@dataclass(frozen=True)
+class Dataset:
+    batcher: Batcher
+    layout: Layout | None
+    calibration: Sequence[Path]
+    tuning: Sequence[Path]
+    validation: Sequence[Path]
+    truths: dict[Path, GroundTruth]
+    warnings: Sequence[str]
+
+    def accuracy(
+        self, images: Sequence[Path], fp32: Iterable[Tensors], int8: Iterable[Tensors]
+    ) -> Accuracy | None:
+        """Against the labels if every image has some, and otherwise against FP32."""
+        truths = [self.truths[path] for path in images if path in self.truths]
+        pairs = zip(fp32, int8, strict=True)
+        is_labelled = len(truths) == len(images)
+        return measure_accuracy(
+            pairs, self.layout, self.batcher.size, truths if is_labelled else None
+        )
+
+
+def read_dataset(
+    model: Model, reference: Graph, options: Options, digest: Digest, reporter: Reporter
+) -> Dataset | None:
+    """`None` if the user gave a cache and no images."""
+    if not samples_of(options) and not (options.calib and options.calib.is_dir()):
+        return None
+    if model.layout is None and (picked := reordered_outputs(reference)):
+        # The gate compares value with value, so it would fail such an engine, after two builds.
+        raise Blocked(
+            f"INT8 cannot be judged on {model.name}: a TopK or NMS reorders {min(picked)!r}.",
+            "Export it without that step, or use --precision fp16.",
+        )
+    reporter.stage("reading pictures")
+    batcher = Batcher.of(model, reference)
+    sets = split_images(options, batcher, digest, reporter)
+    # In another folder, an image with a labelled one's name is another image.
+    described = [*sets.validation, *(sets.tuning if sets.shares_folder else ())]
+    truths = read_labels(options, model.layout, described, batcher)
+    validation, warnings = list(sets.validation), list(sets.warnings)
+    if options.labels and (unlabelled := [path for path in validation if path not in truths]):
+        if len(unlabelled) == len(validation):
+            raise InputError(
+                f"{options.labels} has no labels for the pictures, such as {unlabelled[0]}.",
+                "Labels are matched to pictures by file name; name the pictures with --samples.",
+            )
+        validation = [path for path in validation if path in truths]
+        warnings.append(
+            f"{len(unlabelled)} pictures have no labels and do not judge the engine, such as "
+            f"{unlabelled[0]}. A picture with no objects needs an empty label file."
+        )
+    tuning = [path for path in sets.tuning if path in truths] or sets.tuning
+    data = Dataset(batcher, model.layout, sets.calibration, tuning, validation, truths, warnings)
+    if options.labels and validation:
+        _require_fitting_labels(data, reference, options.labels)
+    return data
+
+
+def _require_fitting_labels(data: Dataset, reference: Graph, labels: Path) -> None:
+    """Against the wrong labels mAP has nothing to lose, and any engine would pass."""
+    images = data.validation[:_IMAGES_TO_TRY_LABELS]
+    outputs = list(data.batcher.run(Reference(reference), images))
+    if (accuracy := data.accuracy(images, outputs, outputs)) and accuracy.fp32 < MIN_FP32_MAP:
+        raise InputError(
+            f"The FP32 model scores only {accuracy.fp32:.1f} mAP@0.5 against {labels}.",
+            "Check that the labels go with these pictures, and how they number the classes.",
+        )
+
+
+ADVISED_IMAGES = 500
+JUDGING_SHARE, MAX_HELD_OUT = 0.2, 500
+CHOOSING_SHARE, MAX_CHOOSING = 0.1, 100
+MAX_FEED_BYTES = 1 << 30
+"""Judging images travel to the target as float tensors, and a Jetson's disk is small."""
+_MAX_NAMED = 20
+
+
+@dataclass(frozen=True)
+class DataSplit:
+    calibration: tuple[Path, ...]
+    tuning: tuple[Path, ...]
+    validation: tuple[Path, ...]
+    shares_folder: bool
+    """Whether the images that choose layers come from the same folder as those that judge."""
+    warnings: tuple[str, ...]
+
+
+def split_images(
+    options: Options, batcher: Batcher, digest: Digest, reporter: Reporter
+) -> DataSplit:
+    """Images are dealt by their hashes, which is the same shuffle on every machine."""
+    warnings: list[str] = []
+    folder = options.calib if options.calib and options.calib.is_dir() else None
+    pool, samples = (
+        _read_folder(path, batcher, digest, warnings, reporter) if path else {}
+        for path in (folder, samples_of(options))
+    )
+    if folder and len(pool) < ADVISED_IMAGES:
+        warnings.append(
+            f"{folder} has {len(pool)} distinct pictures; INT8 calibration wants "
+            f"{ADVISED_IMAGES} or more."
+        )
+    # An image in both folders judges, unless that would leave none to calibrate with.
+    calibration = pool.keys() - samples.keys() or pool.keys()
+    rest = [pool[key] for key in sorted(calibration)]
+    validation = [samples[key] for key in sorted(samples.keys() - calibration)]
+    room = max(1, MAX_FEED_BYTES // (4 * math.prod(batcher.shape[1:])))
+    shares_folder = not (rest and validation)
+    if not rest:
+        tuning = _take(validation, 2 * CHOOSING_SHARE, MAX_CHOOSING)
+    else:
+        validation = validation or _take(rest, JUDGING_SHARE, min(room, MAX_HELD_OUT))
+        tuning = _take(rest, CHOOSING_SHARE, MAX_CHOOSING)
+    if len(validation) > room:
+        warnings.append(
+            f"Only {room} of the {len(validation)} samples are sent to judge the engine."
+        )
+    return DataSplit(
+        tuple(sorted(rest, key=lambda path: path.parts)),
+        tuple(tuning),
+        tuple(validation[:room]),
+        shares_folder,
+        tuple(warnings),
+    )
+
+
+def _take(paths: list[Path], share: float, limit: int) -> list[Path]:
+    """Remove a share of `paths`, but never the last one."""
+    count = min(math.ceil(len(paths) * share), limit, max(0, len(paths) - 1))
+    taken, paths[:] = paths[:count], paths[count:]
+    return taken
+
+
+def _read_folder(
+    folder: Path, batcher: Batcher, digest: Digest, warnings: list[str], reporter: Reporter
+) -> dict[str, Path]:
+    """The readable images by their hashes, so that copies of one file count once."""
+    paths = list_images(folder)
+    readable: dict[str, Path] = {}
+    failures: dict[Path, InputError] = {}
+    for index, path in enumerate(paths):
+        reporter.progress(index / len(paths))
+        try:
+            batcher.load(path)
+            readable.setdefault(digest(path), path)
+        except InputError as error:
+            failures[path] = error
+    if not readable:
+        first = failures[paths[0]]
+        raise InputError(f"No picture in {folder} can be used: {first.cause}", first.remedy)
+    if failures:
+        names = [str(path.relative_to(folder)) for path in failures]
+        more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+        warnings.append(
+            f"Unreadable pictures in {folder} are left out: {', '.join(names[:_MAX_NAMED])}{more}."
+        )
+    return readable

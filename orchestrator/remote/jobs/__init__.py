@@ -1,0 +1,1 @@
+"""Detached jobs on a target: submitting, following and collecting them."""

@@ -1,0 +1,91 @@
+"""Watching a job from afar, and passing on what it reports."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from pydantic import NonNegativeInt
+
+from orchestrator.errors import Unreachable
+from orchestrator.events import Reporter
+from orchestrator.remote.jobs.job import JobState, JobStatus
+from orchestrator.remote.jobs.scripts import bad_reply, parse_reply, read_reply, stream_script
+from orchestrator.remote.transports.base import RECONNECTIONS, LinkLost, Transport
+from orchestrator.text import printable
+from orchestrator.values import Record
+
+SECONDS_TO_START = 30
+MAX_LINE_BYTES = 4 << 20
+MAX_STAGE_CHARACTERS = 100
+
+
+class _JobUpdate(Record):
+    state: JobState
+    position: tuple[NonNegativeInt, NonNegativeInt]
+    events: list[str] = []
+    log: list[str] = []
+    final: JobStatus | None = None
+
+
+class Follower:
+    def __init__(self, transport: Transport, request: dict[str, Any], reporter: Reporter) -> None:
+        self._transport = transport
+        self._request = request | {"seconds_to_start": SECONDS_TO_START}
+        self._reporter = reporter
+        self._last = _JobUpdate(state="absent", position=(0, 0))
+        self._unfinished_line = b""
+        self._losses_in_a_row = 0
+
+    def until_end(self) -> JobStatus:
+        try:
+            self._follow()
+        except Unreachable as error:
+            raise Unreachable(
+                error.cause, "The job goes on. Run the same command again to attach to it."
+            ) from error
+        if self._last.final is None:
+            raise bad_reply(self._transport.host, "the job's last state is missing")
+        return self._last.final
+
+    def _follow(self) -> None:
+        while True:
+            self._unfinished_line = b""
+            request = self._request | {"position": self._last.position}
+            try:
+                stream_script(self._transport, "follow", request, self._take)
+                return
+            except LinkLost:
+                self._losses_in_a_row += 1
+                if self._losses_in_a_row > RECONNECTIONS:
+                    raise
+                self._reporter.note("The link dropped; reconnecting.")
+
+    def _take(self, chunk: bytes) -> None:
+        host = self._transport.host
+        *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
+        if len(self._unfinished_line) > MAX_LINE_BYTES:
+            raise bad_reply(host, "a line without an end")
+        for line in filter(None, lines):
+            self._report(read_reply(host, _JobUpdate, parse_reply(host, line)))
+
+    def _report(self, update: _JobUpdate) -> None:
+        if update.state != self._last.state:
+            if update.state == "queued":
+                self._reporter.stage("waiting for the GPU")
+            elif update.state == "running" and not update.events:
+                self._reporter.stage("running")
+        for event in update.events:
+            # The job's command writes these, and a bad one is no reason to abandon it.
+            with suppress(ValueError, TypeError, RecursionError, OverflowError):
+                self._report_event(json.loads(event))
+        for line in update.log:
+            self._reporter.log(printable(line))
+        self._last = update
+        self._losses_in_a_row = 0
+
+    def _report_event(self, event: dict[str, Any]) -> None:
+        if "stage" in event:
+            name = " ".join(str(event["stage"]).split())
+            self._reporter.stage(printable(name[:MAX_STAGE_CHARACTERS]))
+        if "progress" in event and 0 <= (fraction := float(event["progress"])) <= 1:
+            self._reporter.progress(fraction)

@@ -1,0 +1,1 @@
+"""The docker runner, and the images that it needs."""

@@ -1,0 +1,58 @@
+"""What a container needs from its host to use the GPU, which differs by platform."""
+
+from dataclasses import dataclass
+
+from docker.types import DeviceRequest
+
+from orchestrator.images.catalogue import images_for
+from orchestrator.platforms.facts import Facts
+from orchestrator.remote.transports.base import Transport, reconnecting
+
+# GPU device files belong to these groups, whose numbers in an image are not the host's.
+# The arguments are patterns from the image table, which the shell expands.
+_QUESTIONS = """
+getent group video render | cut -d: -f3 | sed 's/^/group /'
+[ -z "$CUDA_VISIBLE_DEVICES" ] || echo "visible $CUDA_VISIBLE_DEVICES"
+for path in $*; do [ ! -e "$path" ] || echo "lent $path"; done
+"""
+
+
+@dataclass(frozen=True)
+class GpuAccess:
+    variables: dict[str, str]
+    runtime: str | None = None
+    device_requests: list[DeviceRequest] | None = None
+    groups: tuple[str, ...] = ()
+    lent_files: tuple[str, ...] = ()
+    """Mounted read-only at their own paths."""
+
+
+NO_GPU = GpuAccess({"NVIDIA_VISIBLE_DEVICES": "void"})
+"""NVIDIA's images ask for every GPU unless they are told otherwise."""
+
+
+def gpu_access(transport: Transport, facts: Facts) -> GpuAccess:
+    patterns = [
+        path for image in images_for(facts.architecture, facts.l4t) for path in image.mounts
+    ]
+    done = reconnecting(lambda: transport.run(["sh", "-s", *patterns], stdin=_QUESTIONS.encode()))
+    lines = [line.partition(" ") for line in done.stdout.decode(errors="replace").splitlines()]
+
+    def answers(kind: str) -> tuple[str, ...]:
+        return tuple(answer for key, _, answer in lines if key == kind)
+
+    variables = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+    if facts.is_jetson:
+        # The OpenBLAS of numpy 1.19.5, which a user's image may hold, cannot detect this CPU.
+        variables |= {"NVIDIA_DRIVER_CAPABILITIES": "all", "OPENBLAS_CORETYPE": "ARMV8"}
+    if visible := answers("visible"):  # Build on the GPU that the probe described.
+        variables["CUDA_VISIBLE_DEVICES"] = visible[0]
+    # `--gpus` fails on a Jetson, and Docker 18.09 lacks it.
+    by_runtime = facts.docker is not None and "nvidia" in facts.docker.runtimes
+    return GpuAccess(
+        variables,
+        runtime="nvidia" if by_runtime else None,
+        device_requests=None if by_runtime else [DeviceRequest(count=-1, capabilities=[["gpu"]])],
+        groups=answers("group"),
+        lent_files=answers("lent"),
+    )

@@ -1,0 +1,1 @@
+"""Running a command on a machine, locally or over SSH."""

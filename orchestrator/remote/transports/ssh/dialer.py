@@ -1,0 +1,177 @@
+"""Making SSH connections, with what they share: settings, keys, answers and jump hosts."""
+
+import math
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakSet
+
+import paramiko
+
+from orchestrator.errors import Unreachable
+from orchestrator.prompts import Prompter
+from orchestrator.remote.transports.address import parse_address
+from orchestrator.remote.transports.ssh.channels import silent_after_close
+from orchestrator.remote.transports.ssh.config_file import ConfigFile
+from orchestrator.remote.transports.ssh.credentials import Credentials
+from orchestrator.remote.transports.ssh.host_keys import HostKeys
+from orchestrator.remote.transports.ssh.link import BROKEN, Link
+from orchestrator.remote.transports.ssh.route import SshRoute, find_route
+from orchestrator.remote.transports.ssh.wire import CommandWire, Wire, connect_tcp
+from orchestrator.text import printable
+
+# One pass for cipher and checksum together: the quickest that paramiko has.
+_FAST_CIPHER = "aes128-gcm@openssh.com"
+_REMEDY = "Check that it is on, and that `ssh` reaches it from this machine."
+
+
+class Redialling:
+    """Lets callers that waited for one attempt share its failure, not each sit out their own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._failure: tuple[float, Unreachable] | None = None
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        asked = time.monotonic()
+        with self._lock:
+            if self._failure and self._failure[0] > asked:
+                raise Unreachable(self._failure[1].cause, self._failure[1].remedy)
+            try:
+                yield
+            except Unreachable as error:
+                self._failure = (time.monotonic(), error)
+                raise
+
+
+class Dialer:
+    """Thread-safe. It asks the user one question at a time."""
+
+    def __init__(self, prompter: Prompter) -> None:
+        one_question = threading.Lock()
+        self._host_keys = HostKeys(prompter, one_question)
+        self._credentials = Credentials(prompter, one_question)
+        self._config = ConfigFile()
+        self._jumps: dict[SshRoute, Link] = {}
+        self._jump_turns: dict[SshRoute, Redialling] = {}
+        self._wires: WeakSet[Wire] = WeakSet()
+        self._wires_lock = threading.Lock()
+        self._closed = False
+
+    def route_to(self, address: str) -> SshRoute:
+        return find_route(self._config, parse_address(address))
+
+    def dial(self, route: SshRoute) -> Link:
+        try:
+            try:
+                return self._connect(route)
+            except _LoginCutShort:
+                # sshd gives up on a login while a person thinks, but now the answers are known.
+                return self._connect(route)
+        except (*BROKEN, UnicodeError) as error:  # A name with an empty or overlong label.
+            raise Unreachable(f"Cannot reach {route}: {_reason(error)}.", _REMEDY) from error
+
+    def close(self) -> None:
+        """Cut every connection, those of jump hosts and those still being made too."""
+        with self._wires_lock:
+            self._closed = True
+            wires = list(self._wires)
+        for link in list(self._jumps.values()):
+            link.close()
+        for wire in wires:
+            wire.close()
+
+    def _connect(self, route: SshRoute) -> Link:
+        wire = self._lay_wire(route)
+        session = paramiko.Transport(wire)  # type: ignore[arg-type]
+        try:
+            with self._wires_lock:
+                if self._closed:
+                    raise EOFError("the program is ending")
+                self._wires.add(wire)
+            self._shake_hands(session, wire, route)
+            self._host_keys.verify(route, session.get_remote_server_key())
+            try:
+                self._credentials.log_in(session, route)
+            except EOFError as error:
+                raise _LoginCutShort(*error.args) from error
+            return Link(route, session, wire)
+        except BaseException:
+            wire.close()
+            session.close()
+            raise
+
+    def _shake_hands(self, session: paramiko.Transport, wire: Wire, route: SshRoute) -> None:
+        known = self._host_keys.known_types(route)
+        security = session.get_security_options()
+        security.ciphers = sorted(security.ciphers, key=lambda name: name != _FAST_CIPHER)
+        security.key_types = sorted(
+            security.key_types,
+            key=lambda name: ("ssh-rsa" if name.startswith("rsa-sha2") else name) not in known,
+        )
+        # We could not check a certificate, so ask for the host's plain key.
+        session.disabled_algorithms = {
+            "keys": [f"{name}-cert-v01@openssh.com" for name in security.key_types]
+        }
+        session.banner_timeout = session.handshake_timeout = route.connect_seconds + 1
+        session.auth_timeout = route.connect_seconds + route.silence_seconds
+        wire.limit_silence(route.connect_seconds)
+        try:
+            session.start_client(timeout=4 * route.connect_seconds)
+            session.get_remote_server_key()
+        except BROKEN as error:
+            wire.close()
+            if wire.went_silent:
+                raise TimeoutError from error
+            raise EOFError(wire.complaint() or _reason(error)) from error
+        wire.limit_silence(math.inf)  # A person may be about to think.
+
+    def _lay_wire(self, route: SshRoute) -> Wire:
+        if route.proxy_command:
+            return CommandWire(route.proxy_command)
+        if not route.jump:
+            return connect_tcp(route.hostname, route.port, route.connect_seconds)
+        jump = self._jump_link(route.jump)
+        try:
+            return _tunnel(jump, route)
+        except BROKEN:
+            if jump.is_alive:
+                raise
+        return _tunnel(self._jump_link(route.jump), route)
+
+    def _jump_link(self, route: SshRoute) -> Link:
+        with self._jump_turns.setdefault(route, Redialling()).turn():
+            if route not in self._jumps or not self._jumps[route].is_alive:
+                self._jumps[route] = self.dial(route)
+            return self._jumps[route]
+
+
+class _LoginCutShort(EOFError):
+    pass
+
+
+def _tunnel(jump: Link, route: SshRoute) -> Wire:
+    try:
+        channel = jump.session.open_channel(
+            "direct-tcpip",
+            (route.hostname, route.port),
+            ("127.0.0.1", 0),
+            timeout=route.connect_seconds,
+        )
+    except BROKEN as error:
+        raise EOFError(f"the jump host {jump.route} cannot connect to it") from error
+    return Wire(silent_after_close(channel))
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, socket.gaierror | UnicodeError):
+        return "its name is not known"
+    if isinstance(error, TimeoutError):
+        return "it does not answer"
+    if "protocol banner" in str(error):
+        return "it closed the connection, or does not speak SSH"
+    said = error.strerror if isinstance(error, OSError) else str(error)
+    return printable(said or "it closed the connection").rstrip(".")

@@ -1,0 +1,132 @@
+"""Checking a host's key against known_hosts.
+
+paramiko's own reader fails on markers, ignores wildcards, and takes quadratic time.
+"""
+
+import base64
+import hmac
+import os
+import shlex
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from paramiko import PKey
+
+from orchestrator.errors import Unreachable
+from orchestrator.prompts import Prompter
+from orchestrator.remote.transports.ssh.config_file import matches
+from orchestrator.remote.transports.ssh.route import SshRoute
+
+_CONSENTING = ("accept-new", "no", "off", "false")
+_FORBIDDING = ("yes", "true")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    marker: str
+    names: str
+    key_type: str
+    key: str
+    path: Path
+    line: int
+
+    def is_for(self, name: str) -> bool:
+        if not self.names.startswith("|1|"):
+            return matches(name, self.names.lower().split(","))
+        with suppress(ValueError):
+            return self.names == _hashed(name, base64.b64decode(self.names.split("|")[2]))
+        return False
+
+
+class HostKeys:
+    def __init__(self, prompter: Prompter, one_question: threading.Lock) -> None:
+        self._prompter = prompter
+        self._one_question = one_question
+        self._files: dict[Path, list[_Entry]] = {}
+        self._accepted: dict[str, list[_Entry]] = {}
+
+    def known_types(self, route: SshRoute) -> set[str]:
+        """The kinds of key to ask the host for, since a key of another kind cannot be checked."""
+        return {entry.key_type for entry in self._entries(route) if not entry.marker}
+
+    def verify(self, route: SshRoute, key: PKey) -> None:
+        if self._is_known(route, key):
+            return
+        with self._one_question:
+            if not self._is_known(route, key):
+                self._obtain_consent(route, key)
+                self._remember(route, key)
+
+    def _is_known(self, route: SshRoute, key: PKey) -> bool:
+        entries = self._entries(route)
+        same = [entry for entry in entries if entry.key == key.get_base64()]
+        if revoked := next((entry for entry in same if entry.marker == "@revoked"), None):
+            raise Unreachable(
+                f"The host key of {route.key_name} is revoked ({revoked.path}, "
+                f"line {revoked.line}).",
+                "Give the host a new key.",
+            )
+        if any(not entry.marker for entry in same):
+            return True
+        if old := next((entry for entry in entries if not entry.marker), None):
+            forget = shlex.join(["ssh-keygen", "-f", str(old.path), "-R", route.key_name])
+            raise Unreachable(
+                f"The host key of {route.key_name} has changed: it is now {key.fingerprint}, "
+                f"not the one in {old.path}, line {old.line}. Someone may be intercepting.",
+                f"If you have reflashed the device, forget its old key: {forget}",
+            )
+        return False
+
+    def _obtain_consent(self, route: SshRoute, key: PKey) -> None:
+        if route.host_key_checking in _CONSENTING:
+            return
+        news = f"{route.key_name} is a new host. Its {key.get_name()} key is {key.fingerprint}."
+        may_ask = route.host_key_checking not in _FORBIDDING and not route.batch_mode
+        if not (may_ask and self._prompter.confirm(f"{news} Trust it?")):
+            raise Unreachable(
+                f"{news} It was not accepted.",
+                "Connect once with `ssh` or from a terminal to accept it, or set "
+                "`StrictHostKeyChecking accept-new` for it in ~/.ssh/config.",
+            )
+
+    def _remember(self, route: SshRoute, key: PKey) -> None:
+        path = route.user_known_hosts[0] if route.user_known_hosts else Path(os.devnull)
+        name = _hashed(route.key_name, os.urandom(20)) if route.hash_known_hosts else route.key_name
+        entry = _Entry("", name, key.get_name(), key.get_base64(), path, 0)
+        with suppress(OSError):  # As with ssh, consent holds for this run even on a read-only home.
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            before = path.read_bytes() if path.is_file() else b""
+            gap = "\n" if before and not before.endswith(b"\n") else ""
+            entry = replace(entry, line=len(before.splitlines()) + 1)
+            with path.open("a") as stream:
+                stream.write(f"{gap}{name} {entry.key_type} {entry.key}\n")
+        self._accepted[route.key_name] = [entry]
+
+    def _entries(self, route: SshRoute) -> list[_Entry]:
+        entries = list(self._accepted.get(route.key_name, []))
+        for path in (*route.user_known_hosts, *route.system_known_hosts):
+            if path not in self._files:
+                self._files[path] = _read(path)
+            entries += [entry for entry in self._files[path] if entry.is_for(route.key_name)]
+        return entries
+
+
+def _hashed(name: str, salt: bytes) -> str:
+    parts = (salt, hmac.digest(salt, name.encode(), "sha1"))
+    return "|1|" + "|".join(base64.b64encode(part).decode() for part in parts)
+
+
+def _read(path: Path) -> list[_Entry]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError:
+        return []
+    entries = []
+    for number, line in enumerate(lines, 1):
+        fields = line.split()
+        marker = fields.pop(0) if fields and fields[0].startswith("@") else ""
+        if len(fields) >= 3 and not fields[0].startswith("#"):
+            entries.append(_Entry(marker, fields[0], fields[1], fields[2], path, number))
+    return entries
