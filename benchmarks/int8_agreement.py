@@ -16,7 +16,7 @@ import numpy as np
 
 from orchestrator.capabilities import oldest_capabilities
 from orchestrator.config.load import load_config
-from orchestrator.data.image_files import list_images
+from orchestrator.data.files import list_images
 from orchestrator.errors import OrchestrateError
 from orchestrator.events import SILENT
 from orchestrator.files import sha256_of

@@ -20,9 +20,10 @@ from orchestrator.prompts import Prompter
 if TYPE_CHECKING:
     from orchestrator.building.context import Context
     from orchestrator.building.results import BuildResult
+    from orchestrator.checks import Check
     from orchestrator.export.formats import ExportResult
     from orchestrator.formats.download import FetchedFile
-    from orchestrator.store.manifest import Check, Manifest
+    from orchestrator.store.manifest import Manifest
 
 PathLike = str | Path
 

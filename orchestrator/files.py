@@ -13,6 +13,9 @@ CHUNK_BYTES = 1 << 20
 TEMPORARY_NAMES = f".*.{'[0-9a-f]' * 8}.tmp"
 """A pattern for all that `temporary_name` gives."""
 
+Digest = Callable[[Path], str]
+"""A function that gives a file's SHA-256, such as `sha256_of` or a cache of it."""
+
 
 def sha256_of(path: Path) -> str:
     digest = hashlib.sha256()

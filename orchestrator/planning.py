@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.capabilities import TensorRTCapabilities, capabilities_of
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import Model, Route
+from orchestrator.formats.lookup import FORMATS
 from orchestrator.options import Options
 from orchestrator.platforms.environment import choose_environment
 from orchestrator.platforms.facts import Environment, Target
@@ -48,7 +49,7 @@ class Plan:
 def make_plan(model: Model, options: Options, target: Target) -> Plan:
     """The plan, or `Blocked`: nothing is ever put in the place of what was asked for."""
     check_options(model, options)
-    environment = choose_environment(target, options, model.default_generation)
+    environment = choose_environment(target, options, FORMATS[model.format].default_generation)
     warnings = check_hardware(target, environment, options)
     tensorrt = capabilities_of(environment.tensorrt, rtx=environment.generation == "rtx")
     route = choose_route(model, options, tensorrt)
@@ -84,8 +85,9 @@ def check_options(model: Model, options: Options) -> None:
     """Refuse an option that would be ignored, since the user expects it to do something."""
     if options.dla_strict and options.dla is None:
         raise InputError("--dla-strict needs a core.", "Add --dla 0.")
-    for option, formats in _OPTIONS_OF_FORMATS.items():
-        if getattr(options, option) and model.format not in formats:
+    of_some_formats = {option for each in FORMATS.values() for option in each.options}
+    for option in sorted(of_some_formats - FORMATS[model.format].options):
+        if getattr(options, option):
             raise InputError(
                 f"--{option.replace('_', '-')} does not apply to {model.name}, "
                 f"whose format is {model.format}.",
@@ -96,17 +98,6 @@ def check_options(model: Model, options: Options) -> None:
             f"{model.name} declares no preprocessing, so pictures cannot be fed to it.",
             "Add --preset, or a preprocessing table in orchestrate.toml.",
         )
-
-
-_OPTIONS_OF_FORMATS = {
-    "decode": ("darknet",),
-    "shape": ("onnx",),
-    "preset": ("onnx",),
-    "layout": ("onnx", "caffe"),
-    "preprocessing": ("darknet", "caffe", "modnet", "onnx"),
-    "raw_outputs": ("ssd",),
-    "pipeline_config": ("ssd",),
-}
 
 
 def _engine_name(model: Model, options: Options, route: Route) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.hardware.bench import Bench, NotRun, Wrong, expect
 from orchestrator.building import checks
 from orchestrator.formats.darknet.model import load
-from orchestrator.heads.detections import detect
+from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
 from orchestrator.verification.verifier import Verifier
 from tests.support.caffe import write_googlenet
@@ -102,7 +102,7 @@ def yolo_fastest(bench: Bench) -> Figures:
     with bench.running(built, Verifier(load(cfg, Options()), samples)) as finished:
         rows = next(checks.outputs_of(finished, 1, 1))["detections"]
     darknet_rows = np.load(data("expected/yolo-fastest-1.1-320.dog.rows.npy"))
-    ours, theirs = (detect(r, "darknet", Size(320, 320)) for r in (rows, darknet_rows))
+    ours, theirs = (head_for("darknet").detect(r, Size(320, 320)) for r in (rows, darknet_rows))
     ours, theirs = (d.select(np.lexsort((d.boxes[:, 0], d.classes))) for d in (ours, theirs))
     expect(list(ours.classes) == list(theirs.classes), f"{ours}, but darknet finds {theirs}")
     score_error = float(np.abs(ours.scores - theirs.scores).max())

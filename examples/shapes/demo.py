@@ -14,7 +14,7 @@ from generate import draw_picture
 from orchestrator.data.preprocessing import load_image, normalise
 from orchestrator.formats.darknet.model import load
 from orchestrator.graph.reference import Reference
-from orchestrator.heads.detections import Detections, detect
+from orchestrator.heads.detections import Detections
 from orchestrator.options import ModelOptions, Size
 
 CFG = Path(__file__).parent / "shapes.cfg"
@@ -51,8 +51,8 @@ def find_shapes(path: Path) -> Detections:
     (spec,) = graph.inputs
     pixels = load_image(path, model.preprocessing, spec.shape).pixels
     outputs = Reference(graph)({spec.name: normalise(pixels[np.newaxis], model.preprocessing)})
-    return detect(
-        outputs["detections"][0], "darknet", Size(spec.shape[3], spec.shape[2]), THRESHOLD
+    return model.head.detect(
+        outputs["detections"][0], Size(spec.shape[3], spec.shape[2]), THRESHOLD
     )
 
 

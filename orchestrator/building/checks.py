@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from orchestrator.arrays import Tensors
 from orchestrator.building.context import Context
 from orchestrator.building.jobs import JobResult, release, run_job
+from orchestrator.checks import Check
 from orchestrator.dla.placement import read_placement
 from orchestrator.errors import BuildFailed
 from orchestrator.graph.graph import Graph
-from orchestrator.graph.reference import Tensors
 from orchestrator.options import Precision
 from orchestrator.platforms.facts import Environment, Target
 from orchestrator.quantisation.report import Int8Report
 from orchestrator.remote.jobs.job import Job
-from orchestrator.store.manifest import Check
 from orchestrator.values import digest_of
 from orchestrator.verification.feeds import read_tensors
 from orchestrator.verification.verifier import Verifier

@@ -14,11 +14,12 @@ from orchestrator.building.jobs import JobResult
 from orchestrator.building.native_route import native_source
 from orchestrator.building.record import make_manifest, model_record
 from orchestrator.building.request import BuildRequest
+from orchestrator.checks import Check
 from orchestrator.errors import BuildFailed
 from orchestrator.graph.graph import Graph
 from orchestrator.platforms.environment import application_environment
 from orchestrator.store.engines import Entry
-from orchestrator.store.manifest import PLUGIN_NAME, Check
+from orchestrator.store.manifest import PLUGIN_NAME
 from orchestrator.verification.verifier import Verifier
 
 

@@ -9,12 +9,11 @@ from orchestrator.building.context import Context
 from orchestrator.building.conversion import fitted_graph
 from orchestrator.building.rehearsal import dry_run
 from orchestrator.capabilities import capabilities_of, oldest_capabilities
-from orchestrator.data.class_names import class_names
 from orchestrator.dla.prediction import predict_placement
 from orchestrator.dla.rules import Chip
 from orchestrator.errors import InputError
 from orchestrator.formats.base import Model
-from orchestrator.formats.lookup import find_models
+from orchestrator.formats.lookup import FORMATS, find_models
 from orchestrator.options import Options
 from orchestrator.planning import Plan, check_options, choose_route, make_plan
 from orchestrator.quantisation.attempts import check_int8
@@ -62,7 +61,7 @@ def inspect_models(
 
 def _report(model: Model, options: Options) -> dict[str, Any]:
     check_options(model, options)
-    class_names(model, options)
+    model.class_names(options)
     if options.labels and not options.calib:
         raise InputError("--labels judges INT8, so it needs --calib.", "Add it, or drop --labels.")
     graph = model.reference()
@@ -84,7 +83,9 @@ def _report(model: Model, options: Options) -> dict[str, Any]:
 def _try_generation(model: Model, options: Options) -> None:
     """With no target, the options that choose a route are tried as `convert` would try them."""
     if options.generation or options.route or options.decode:
-        tensorrt = oldest_capabilities(options.generation or model.default_generation)
+        tensorrt = oldest_capabilities(
+            options.generation or FORMATS[model.format].default_generation
+        )
         if (route := choose_route(model, options, tensorrt)).name == "onnx":
             fitted_graph(model, route)
 

@@ -9,12 +9,11 @@ from orchestrator.building.build_log import BuildLog
 from orchestrator.building.context import Context
 from orchestrator.building.jobs import JobResult
 from orchestrator.building.request import BuildRequest
-from orchestrator.data.class_names import class_names
+from orchestrator.checks import Check
 from orchestrator.files import sha256_of
 from orchestrator.platforms.facts import Facts
 from orchestrator.store.manifest import (
     BuildRecord,
-    Check,
     EngineFile,
     Manifest,
     ModelRecord,
@@ -93,7 +92,7 @@ def model_record(request: BuildRequest) -> ModelRecord:
         preprocessing=model.preprocessing and model.preprocessing.model_dump(mode="json"),
         layout=model.layout,
         classes=classes,
-        class_names=class_names(model, request.plan.options),
+        class_names=model.class_names(request.plan.options),
     )
 
 

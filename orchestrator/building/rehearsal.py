@@ -6,14 +6,13 @@ from pathlib import Path
 from orchestrator.building.context import Context
 from orchestrator.building.conversion import fitted_graph
 from orchestrator.building.native_route import uff_target
-from orchestrator.data.class_names import class_names
 from orchestrator.planning import Plan
 from orchestrator.platforms.environment import uff_environment
 
 
 def dry_run(plan: Plan, context: Context) -> None:
     """Raise what the conversion would raise."""
-    class_names(plan.model, plan.options)
+    plan.model.class_names(plan.options)
     if plan.route.name == "onnx":
         for weight in fitted_graph(plan.model, plan.route).weights.values():
             weight.read()

@@ -6,6 +6,7 @@ from pathlib import Path
 from orchestrator.building import checks
 from orchestrator.building.context import Context, one_target
 from orchestrator.capabilities import capabilities_of
+from orchestrator.checks import Check
 from orchestrator.config.load import Config
 from orchestrator.config.validation import validate
 from orchestrator.errors import Blocked, InputError
@@ -15,7 +16,7 @@ from orchestrator.options import Options
 from orchestrator.platforms.environment import application_environment, choose_environment
 from orchestrator.platforms.facts import Environment, Target
 from orchestrator.store.identity import differences
-from orchestrator.store.manifest import Check, Manifest
+from orchestrator.store.manifest import Manifest
 from orchestrator.verification.verifier import Verifier
 
 

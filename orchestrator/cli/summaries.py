@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.building.results import BuildResult
-from orchestrator.store.manifest import Check, Manifest
+from orchestrator.checks import Check
+from orchestrator.heads import head_for
+from orchestrator.store.manifest import Manifest
 from orchestrator.text import format_bytes, format_duration
 
 _CHECK_FIGURES = {
@@ -98,7 +100,7 @@ def describe_engine(manifest: Manifest, path: Path) -> Iterator[str]:
     expected = {"int8"} if "int8" in checks else set()
     if loaded.status == "passed":
         expected.add("accuracy")
-        if manifest.model.layout not in (None, "classes") and "int8" not in checks:
+        if head_for(manifest.model.layout).is_detector and "int8" not in checks:
             expected.add("detections")
     if manifest.build.dla_core is not None:
         expected.add("dla_placement")

@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.arrays import Tensors
 from orchestrator.data.preprocessing import InputImage, load_image, normalisation, normalise
-from orchestrator.errors import Blocked
 from orchestrator.events import SILENT, Reporter
 from orchestrator.files import replacing
-from orchestrator.formats.base import Model
-from orchestrator.graph.graph import Graph
-from orchestrator.graph.reference import Tensors
 from orchestrator.options import Preprocessing, Size
 
 
@@ -23,18 +20,6 @@ class Batcher:
     shape: tuple[int, ...]
     dtype: str
     preprocessing: Preprocessing
-
-    @classmethod
-    def of(cls, model: Model, graph: Graph) -> "Batcher":
-        spec, *others = graph.inputs
-        shape = model.profile[spec.name].opt if spec.name in model.profile else spec.shape
-        sides = tuple(side or 0 for side in shape)
-        if others or len(sides) != 4 or not all(sides) or not model.preprocessing:
-            raise Blocked(
-                f"{model.name} does not take one batch of pictures with a known preprocessing.",
-                "Give --calib a TensorRT cache, and leave out --samples.",
-            )
-        return cls(spec.name, sides, spec.dtype, model.preprocessing)
 
     @property
     def size(self) -> Size:

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orchestrator.data.batches import Batcher
-from orchestrator.data.class_names import read_names
+from orchestrator.data.files import label_files, read_names
 from orchestrator.errors import InputError
-from orchestrator.heads.average_precision import GroundTruth
-from orchestrator.options import Layout, Options
-from orchestrator.quantisation.inputs import label_files
+from orchestrator.heads.base import Head
+from orchestrator.heads.detections import GroundTruth
+from orchestrator.options import Options
 from orchestrator.text import read_text
 
 MAX_COCO_BYTES = 1 << 30
@@ -27,7 +27,7 @@ Entry = TypeVar("Entry")
 
 
 def read_labels(
-    options: Options, layout: Layout | None, images: Sequence[Path], batcher: Batcher
+    options: Options, head: Head, images: Sequence[Path], batcher: Batcher
 ) -> dict[Path, GroundTruth]:
     """The boxes of each image that the labels mention."""
     if not (source := options.labels):
@@ -35,10 +35,10 @@ def read_labels(
     if source.is_dir():
         find_file = _finder({path.relative_to(source): path for path in label_files(source)})
         files = map(find_file, images)
-        # An SSD keeps class 0 for the background.
-        tables = [_darknet_rows(file, int(layout == "ssd")) if file else None for file in files]
+        first_class = int(head.has_background_class)
+        tables = [_darknet_rows(file, first_class) if file else None for file in files]
     else:
-        tables = list(map(_finder(_read_coco(source, layout, options.names)), images))
+        tables = list(map(_finder(_read_coco(source, head, options.names)), images))
     return {
         image: _place(rows, batcher.load(image).placement)
         for image, rows in zip(images, tables, strict=True)
@@ -81,10 +81,10 @@ def _darknet_rows(path: Path, first_class: int) -> list[Row]:
     return rows
 
 
-def _read_coco(path: Path, layout: Layout | None, names: Path | None) -> dict[Any, list[Row]]:
+def _read_coco(path: Path, head: Head, names: Path | None) -> dict[Any, list[Row]]:
     try:
         document = json.loads(read_text(path, MAX_COCO_BYTES))
-        classes = _coco_classes(document["categories"], layout, names)
+        classes = _coco_classes(document["categories"], head, names)
         images = {image["id"]: image for image in document["images"]}
         rows: dict[Any, list[Row]] = {identifier: [] for identifier in images}
         for number, annotation in enumerate(document["annotations"]):
@@ -120,10 +120,10 @@ def _read_coco(path: Path, layout: Layout | None, names: Path | None) -> dict[An
 
 
 def _coco_classes(
-    categories: list[dict[str, Any]], layout: Layout | None, names: Path | None
+    categories: list[dict[str, Any]], head: Head, names: Path | None
 ) -> dict[int, int]:
-    """The model's class for each category: an SSD's is its id, others go by name or by order."""
-    if layout == "ssd":
+    """Map categories to classes: by id if class 0 is the background, else by name or by order."""
+    if head.has_background_class:
         return {category["id"]: int(category["id"]) for category in categories}
     known = read_names(names) if names else ()
     if all(category.get("name") in known for category in categories):

@@ -9,8 +9,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from orchestrator.arrays import Array
 from orchestrator.errors import InputError
-from orchestrator.graph.graph import Array
 from orchestrator.options import Preprocessing
 
 MAX_IMAGE_BYTES = 256 << 20

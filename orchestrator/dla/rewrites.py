@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
+from orchestrator.arrays import Array
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.dla.names import derived_name
 from orchestrator.dla.rules import MAX_POOL_WINDOW, RULES
-from orchestrator.graph.graph import Array, Graph, Weight
+from orchestrator.graph.graph import Graph, Weight
 from orchestrator.graph.topology import Topology, attributes_of, with_nodes
 
 _CHAINED_WINDOW = 5

@@ -11,6 +11,8 @@ from orchestrator.errors import Blocked, InputError
 from orchestrator.export.engine import LABELS_FILE, ExportedEngine, class_labels
 from orchestrator.export.folder import Content, Folder
 from orchestrator.export.nvinfer_input import Properties, input_properties
+from orchestrator.heads import RAW
+from orchestrator.heads.base import Head
 from orchestrator.store.manifest import Tensor
 from orchestrator.values import parse_version
 
@@ -30,75 +32,75 @@ _CLUSTERING: Properties = {
 }
 
 
-def deepstream_folder(sources: Sequence[ExportedEngine]) -> Folder:
-    source = _only(sources)
-    manifest, tensorrt = source.manifest, source.manifest.fingerprint.tensorrt
+def deepstream_folder(engines: Sequence[ExportedEngine]) -> Folder:
+    engine = _only(engines)
+    tensorrt = engine.manifest.fingerprint.tensorrt
     if parse_version(tensorrt) < (7,):
         raise Blocked(
-            f"{source.name} is for TensorRT {tensorrt}, which is older than DeepStream 5's.",
+            f"{engine.name} is for TensorRT {tensorrt}, which is older than DeepStream 5's.",
             "Build it for TensorRT 7 or later; on a Jetson, that is JetPack 4.4 or later.",
         )
-    feeding, warnings = input_properties(source)
-    result, labels = _result(source), _labels(source, warnings)
-    files: dict[str, Content] = source.files(_ENGINE_FILE)
-    groups = {"property": _engine_properties(source) | feeding}
+    feeding, warnings = input_properties(engine)
+    result, labels = _result(engine), _labels(engine, warnings)
+    files: dict[str, Content] = engine.files(_ENGINE_FILE)
+    groups = {"property": _engine_properties(engine) | feeding}
     steps = [f"Give {_CONFIG_FILE} to nvinfer, in a DeepStream that has TensorRT {tensorrt}."]
-    if manifest.model.layout == "classes":
+    if engine.head.is_classifier:
         files[LABELS_FILE] = ";".join(labels) + "\n"
         groups["property"] |= {"network-type": _CLASSIFIER, "classifier-threshold": _THRESHOLD}
     else:
         files[LABELS_FILE] = "\n".join(labels) + "\n"
-        files |= _parser_files(source, result)
-        groups["property"] |= _detector_properties(str(manifest.model.layout), len(labels))
+        files |= _parser_files(engine, result)
+        groups["property"] |= _detector_properties(engine.head, len(labels))
         groups["class-attrs-all"] = _CLUSTERING
         steps.insert(0, "Run `make` in this folder, where DeepStream is installed.")
     files[_CONFIG_FILE] = _key_file(groups, warnings)
-    return Folder(source.name, files, tuple(steps), tuple(warnings))
+    return Folder(engine.name, files, tuple(steps), tuple(warnings))
 
 
-def _only(sources: Sequence[ExportedEngine]) -> ExportedEngine:
-    if len(sources) > 1:
+def _only(engines: Sequence[ExportedEngine]) -> ExportedEngine:
+    if len(engines) > 1:
         raise InputError(
-            f"{len(sources)} engines are named {sources[0].name}, but nvinfer takes one.",
+            f"{len(engines)} engines are named {engines[0].name}, but nvinfer takes one.",
             "Export each with an --out of its own.",
         )
-    return sources[0]
+    return engines[0]
 
 
-def _result(source: ExportedEngine) -> Tensor:
-    layout, result = source.manifest.model.layout, source.result()
-    if layout is None:
+def _result(engine: ExportedEngine) -> Tensor:
+    head, result = engine.head, engine.result()
+    if head is RAW:
         raise Blocked(
-            f"{source.name} does not say what its outputs mean.",
+            f"{engine.name} does not say what its outputs mean.",
             "Build it with --preset, or with `layout` in orchestrate.toml; or use --format triton.",
         )
     is_readable = result is not None and result.dtype == "float32"
-    if result and layout == "classes":  # nvinfer takes each output's first axis for classes.
-        is_readable &= len(source.outputs) == 1 and set(source.item_shape(result)[1:]) <= {1}
-    if not result or not is_readable or any(-1 in source.item_shape(t) for t in source.outputs):
-        found = ", ".join(f"{t.name} ({t.dtype}, {list(t.shape)})" for t in source.outputs)
+    if result and head.is_classifier:  # nvinfer takes each output's first axis for classes.
+        is_readable &= len(engine.outputs) == 1 and set(engine.item_shape(result)[1:]) <= {1}
+    if not result or not is_readable or any(-1 in engine.item_shape(t) for t in engine.outputs):
+        found = ", ".join(f"{t.name} ({t.dtype}, {list(t.shape)})" for t in engine.outputs)
         raise Blocked(
-            f"nvinfer needs fixed shapes and a float32 output in the {layout} layout; "
-            f"{source.name} gives {found}.",
+            f"nvinfer needs fixed shapes and a float32 output in the {head.layout} layout; "
+            f"{engine.name} gives {found}.",
             "Correct the model's layout or outputs, or use --format triton.",
         )
     return result
 
 
-def _labels(source: ExportedEngine, warnings: list[str]) -> list[str]:
-    if not (labels := class_labels(source)):
-        raise Blocked(f"{source.name} does not say how many classes it has.", "Give --names.")
+def _labels(engine: ExportedEngine, warnings: list[str]) -> list[str]:
+    if not (labels := class_labels(engine)):
+        raise Blocked(f"{engine.name} does not say how many classes it has.", "Give --names.")
     if any(";" in label for label in labels):
         warnings.append("nvinfer splits labels at semicolons, so those have become commas.")
     return [label.replace(";", ",") for label in labels]
 
 
-def _engine_properties(source: ExportedEngine) -> Properties:
-    build = source.manifest.build
-    smallest, largest = source.batch_range(source.inputs[0])
+def _engine_properties(engine: ExportedEngine) -> Properties:
+    build = engine.manifest.build
+    smallest, largest = engine.batch_range(engine.inputs[0])
     if smallest > MAX_BATCH:
         raise Blocked(
-            f"{source.name} needs batches of {smallest}, and nvinfer's limit is {MAX_BATCH}.",
+            f"{engine.name} needs batches of {smallest}, and nvinfer's limit is {MAX_BATCH}.",
             "Build it with a smaller --batch.",
         )
     on_dla = {} if build.dla_core is None else {"enable-dla": 1, "use-dla-core": build.dla_core}
@@ -113,21 +115,21 @@ def _engine_properties(source: ExportedEngine) -> Properties:
     }
 
 
-def _detector_properties(layout: str, classes: int) -> Properties:
+def _detector_properties(head: Head, classes: int) -> Properties:
     return {
         "network-type": _DETECTOR,
         "num-detected-classes": classes,
         "custom-lib-path": _PARSER_LIBRARY,
-        "parse-bbox-func-name": f"parse_{layout}",
-        "cluster-mode": _NO_CLUSTERING if layout == "ssd" else _NMS,  # SSD has done its own NMS.
+        "parse-bbox-func-name": head.deepstream_parser,
+        "cluster-mode": _NO_CLUSTERING if head.includes_nms else _NMS,
     }
 
 
-def _parser_files(source: ExportedEngine, result: Tensor) -> dict[str, Content]:
+def _parser_files(engine: ExportedEngine, result: Tensor) -> dict[str, Content]:
     settings = {
         "LIBRARY": _PARSER_LIBRARY,
-        "OUTPUT_INDEX": source.outputs.index(result),
-        "PLUGINS": " ".join(plugin.file for plugin in source.manifest.plugins),
+        "OUTPUT_INDEX": engine.outputs.index(result),
+        "PLUGINS": " ".join(plugin.file for plugin in engine.manifest.plugins),
     }
     head = "".join(f"{name} := {value}".rstrip() + "\n" for name, value in settings.items())
     return {

@@ -1,12 +1,13 @@
 """An engine that is about to be exported, and what its manifest implies."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import Blocked, InputError
 from orchestrator.export.folder import Content, Copy
 from orchestrator.files import sha256_of
+from orchestrator.heads import head_for
+from orchestrator.heads.base import Head
 from orchestrator.store.manifest import Manifest, Tensor
 
 Shape = tuple[int, ...]
@@ -23,6 +24,10 @@ class ExportedEngine:
     def name(self) -> str:
         """The engine's name, which tells variants apart: `yolov4-int8-416`."""
         return Path(self.manifest.engine.file).stem.strip(". ") or "model"
+
+    @property
+    def head(self) -> Head:
+        return head_for(self.manifest.model.layout)
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -48,16 +53,14 @@ class ExportedEngine:
         return 1, settings.get("batch", 1)
 
     def result(self) -> Tensor | None:
-        """The first output that fits the model's layout. TensorRT may have reordered them."""
-        layout = self.manifest.model.layout
-        return next((t for t in self.outputs if _fits(self.item_shape(t), layout)), None)
+        """The first output that fits the model's head. TensorRT may have reordered them."""
+        shapes = ((tensor, self.item_shape(tensor)) for tensor in self.outputs)
+        return next((t for t, s in shapes if s and min(s) > 0 and self.head.fits(s)), None)
 
     def class_count(self) -> int | None:
         if self.manifest.model.classes or not (result := self.result()):
             return self.manifest.model.classes
-        shape = self.item_shape(result)
-        counts = {"classes": math.prod(shape), "yolov5": shape[-1] - 5, "yolov8": shape[0] - 4}
-        return counts.get(self.manifest.model.layout or "")
+        return self.head.class_count(self.item_shape(result))
 
     def files(self, engine_name: str) -> dict[str, Content]:
         """The engine under a new name, its plugins, and a manifest that goes by that name."""
@@ -78,20 +81,6 @@ class ExportedEngine:
             )
 
 
-def _fits(shape: Shape, layout: str | None) -> bool:
-    if not shape or min(shape) < 1:
-        return False
-    match layout:
-        case "darknet" | "ssd":
-            return math.prod(shape) % 7 == 0
-        case "yolov5":
-            return len(shape) == 2 and shape[1] > 5
-        case "yolov8":
-            return len(shape) == 2 and shape[0] > 4
-        case _:
-            return layout == "classes" and math.prod(shape) == max(shape)
-
-
 def _require_intact(path: Path, sha256: str) -> None:
     if not path.is_file():
         raise InputError(f"{path} is missing.", "Build the engine again.")
@@ -102,16 +91,16 @@ def _require_intact(path: Path, sha256: str) -> None:
 LABELS_FILE = "labels.txt"
 
 
-def class_labels(source: ExportedEngine) -> list[str]:
+def class_labels(engine: ExportedEngine) -> list[str]:
     """The classes' names, else their numbers. Empty if not even their count is known."""
-    model = source.manifest.model
-    names = list(source.names or model.class_names)
-    count = source.class_count() or len(names)
-    if model.layout == "ssd" and names and len(names) == count - 1:
+    model = engine.manifest.model
+    names = list(engine.names or model.class_names)
+    count = engine.class_count() or len(names)
+    if engine.head.has_background_class and names and len(names) == count - 1:
         names.insert(0, "background")
     if names and len(names) != count:
         raise InputError(
-            f"{source.name} has {count} classes, but there are {len(names)} names for them.",
+            f"{engine.name} has {count} classes, but there are {len(names)} names for them.",
             "Give --names a file with one line for each class.",
         )
     # nvinfer skips an empty line, which would shift every later label.

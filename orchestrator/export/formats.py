@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.data.class_names import read_names
+from orchestrator.data.files import read_names
 from orchestrator.errors import InputError, suggest
 from orchestrator.export.deepstream import deepstream_folder
 from orchestrator.export.engine import ExportedEngine
@@ -13,7 +13,7 @@ from orchestrator.export.triton import triton_folder
 from orchestrator.store.engines import Store
 from orchestrator.store.search import find_engine
 
-FORMATS = {"triton": triton_folder, "deepstream": deepstream_folder}
+EXPORTERS = {"triton": triton_folder, "deepstream": deepstream_folder}
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ def export(
     engines: Sequence[str | Path], kind: str, out: Path, names: Path | None, *, force: bool
 ) -> list[ExportResult]:
     """Write a folder in `out` for each engine name. If one is refused, none is written."""
-    if kind not in FORMATS:
-        raise InputError(f"{kind!r} is not an export format.", suggest(kind, FORMATS))
+    if kind not in EXPORTERS:
+        raise InputError(f"{kind!r} is not an export format.", suggest(kind, EXPORTERS))
     groups = _by_name(engines, read_names(names) if names else ())
-    folders = [FORMATS[kind](sources) for sources in groups]
+    folders = [EXPORTERS[kind](sources) for sources in groups]
     write_folders(folders, out, force=force)
     return [
         ExportResult(

@@ -21,13 +21,13 @@ _DATA_TYPES = {
 }
 
 
-def triton_folder(sources: Sequence[ExportedEngine]) -> Folder:
-    """`sources` are builds of one model, each for another compute capability."""
-    _require_one_model(sources)
-    first, labels = sources[0], class_labels(sources[0])
-    plans = {source.manifest.fingerprint.compute_capability: source for source in sources}
+def triton_folder(engines: Sequence[ExportedEngine]) -> Folder:
+    """`engines` are builds of one model, each for another compute capability."""
+    _require_one_model(engines)
+    first, labels = engines[0], class_labels(engines[0])
+    plans = {engine.manifest.fingerprint.compute_capability: engine for engine in engines}
     plan_names = {
-        capability: f"model-sm{capability.replace('.', '')}.plan" if sources[1:] else "model.plan"
+        capability: f"model-sm{capability.replace('.', '')}.plan" if engines[1:] else "model.plan"
         for capability in sorted(plans)
     }
     files: dict[str, Content] = {
@@ -46,18 +46,18 @@ def triton_folder(sources: Sequence[ExportedEngine]) -> Folder:
     return Folder(first.name, files, tuple(steps))
 
 
-def _config(source: ExportedEngine, plan_names: dict[str, str]) -> Iterator[str]:
-    batch = _max_batch_size(source)
-    yield f"name: {_quoted(source.name)}"
+def _config(engine: ExportedEngine, plan_names: dict[str, str]) -> Iterator[str]:
+    batch = _max_batch_size(engine)
+    yield f"name: {_quoted(engine.name)}"
     yield 'platform: "tensorrt_plan"'
     yield f"max_batch_size: {batch}"
-    for tensor in source.manifest.engine.tensors:
+    for tensor in engine.manifest.engine.tensors:
         yield f"{tensor.direction} {{"
-        yield from (f"  {field}" for field in _tensor_fields(source, tensor, batch))
+        yield from (f"  {field}" for field in _tensor_fields(engine, tensor, batch))
         yield "}"
     if batch > 1:
         yield "dynamic_batching { }"
-    if (core := source.manifest.build.dla_core) is not None:
+    if (core := engine.manifest.build.dla_core) is not None:
         yield "instance_group {"
         yield "  kind: KIND_GPU"
         yield f"  secondary_devices {{ kind: KIND_NVDLA device_id: {core} }}"
@@ -67,51 +67,51 @@ def _config(source: ExportedEngine, plan_names: dict[str, str]) -> Iterator[str]
             yield f"cc_model_filenames {{ key: {_quoted(capability)} value: {_quoted(name)} }}"
 
 
-def _max_batch_size(source: ExportedEngine) -> int:
+def _max_batch_size(engine: ExportedEngine) -> int:
     """0 unless Triton may send any batch from 1 up; clients then send whole shapes."""
-    engine = source.manifest.engine
-    if not engine.implicit_batch and any(t.shape[:1] != (-1,) for t in engine.tensors):
+    file = engine.manifest.engine
+    if not file.implicit_batch and any(t.shape[:1] != (-1,) for t in file.tensors):
         return 0
-    smallest, largest = zip(*map(source.batch_range, source.inputs), strict=True)
+    smallest, largest = zip(*map(engine.batch_range, engine.inputs), strict=True)
     return int(min(largest)) if max(smallest) == 1 else 0
 
 
-def _tensor_fields(source: ExportedEngine, tensor: Tensor, batch: int) -> Iterator[str]:
+def _tensor_fields(engine: ExportedEngine, tensor: Tensor, batch: int) -> Iterator[str]:
     if tensor.dtype not in _DATA_TYPES or not (tensor.shape or batch):
         kind = tensor.dtype if tensor.shape else "a scalar"
         raise Blocked(
-            f"The tensor {tensor.name!r} of {source.name} is {kind}, which Triton cannot serve.",
+            f"The tensor {tensor.name!r} of {engine.name} is {kind}, which Triton cannot serve.",
             "Change that tensor in the model, and build it again.",
         )
-    shape = source.item_shape(tensor) if batch else tensor.shape
+    shape = engine.item_shape(tensor) if batch else tensor.shape
     yield f"name: {_quoted(tensor.name)}"
     yield f"data_type: {_DATA_TYPES[tensor.dtype]}"
     yield f"dims: {list(shape or [1])}"
     if not shape:
         yield "reshape { }"
-    if source.manifest.model.layout == "classes" and tensor == source.result():
+    if engine.head.is_classifier and tensor == engine.result():
         yield f'label_filename: "{LABELS_FILE}"'
 
 
-def _require_one_model(sources: Sequence[ExportedEngine]) -> None:
-    name, shared = sources[0].name, _shared_traits(sources[0])
+def _require_one_model(engines: Sequence[ExportedEngine]) -> None:
+    name, shared = engines[0].name, _shared_traits(engines[0])
     remedy = "Export each to a repository of its own."
-    for source in sources[1:]:
-        for trait, value in _shared_traits(source).items():
+    for engine in engines[1:]:
+        for trait, value in _shared_traits(engine).items():
             if value != shared[trait]:
                 raise InputError(f"The engines named {name} differ in {trait}.", remedy)
-    if len({s.manifest.fingerprint.compute_capability for s in sources}) < len(sources):
+    if len({s.manifest.fingerprint.compute_capability for s in engines}) < len(engines):
         raise InputError(f"Two engines named {name} have the same compute capability.", remedy)
 
 
-def _shared_traits(source: ExportedEngine) -> dict[str, Any]:
+def _shared_traits(engine: ExportedEngine) -> dict[str, Any]:
     """What one server and one config fix for all the plans of a model."""
-    manifest = source.manifest
+    manifest = engine.manifest
     return {
         "model files": {role: file.sha256 for role, file in manifest.model.files.items()},
         "TensorRT version": manifest.fingerprint.tensorrt,
         "tensors": set(manifest.engine.tensors),
-        "batch size": _max_batch_size(source),
+        "batch size": _max_batch_size(engine),
         "DLA core": manifest.build.dla_core,
         "plugin libraries": manifest.plugins,
     }

@@ -5,15 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.data.files import read_names
 from orchestrator.errors import Blocked, InputError
+from orchestrator.heads import RAW
+from orchestrator.heads.base import Head
 from orchestrator.options import (
     Decode,
     Generation,
     Layout,
+    ModelOptions,
     Options,
     Preprocessing,
     RouteName,
@@ -21,7 +26,34 @@ from orchestrator.options import (
 )
 
 if TYPE_CHECKING:
+    from orchestrator.data.batches import Batcher
     from orchestrator.graph.graph import Graph
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a format's package declares about itself.
+
+    Its `model` module has `load(path, options, name)` and `find(name, folders, options)`, and is
+    imported only when one of them is needed.
+    """
+
+    name: str
+    default_generation: Generation
+    options: frozenset[str]
+    """The options that it takes, among those that only some formats take."""
+    suffix: str | None = None
+    weights_suffix: str | None = None
+
+    def load(self, path: Path, options: ModelOptions, name: str | None) -> Model:
+        return cast(Model, self._module().load(path, options, name))
+
+    def find(self, name: str, folders: Sequence[Path], options: ModelOptions) -> list[Model]:
+        """The models that a conventional name, such as `mtcnn`, stands for in this format."""
+        return list(self._module().find(name, folders, options))
+
+    def _module(self) -> Any:
+        return import_module(f"orchestrator.formats.{self.name}.model")
 
 
 @dataclass(frozen=True)
@@ -53,7 +85,7 @@ class NativeSource:
 
 @dataclass(frozen=True)
 class EngineFileName:
-    """The file name that existing programs load, in the parts that a variant goes between."""
+    """The name that existing programs load. A variant, such as `int8`, goes after the stem."""
 
     stem: str
     ending: str = ".engine"
@@ -67,7 +99,6 @@ class Model(ABC):
     """One network that becomes one engine."""
 
     format: ClassVar[str]
-    default_generation: ClassVar[Generation]
 
     name: str
     files: dict[str, Path]
@@ -76,9 +107,14 @@ class Model(ABC):
     settings: dict[str, Any] = field(default_factory=dict)
     """What else decides the network, such as size and batch, as JSON with defaults filled in."""
     preprocessing: Preprocessing | None = None
-    layout: Layout | None = None
+    head: Head = RAW
     profile: dict[str, ShapeRange] = field(default_factory=dict)
     """The range of each input that the graph leaves dynamic."""
+
+    @property
+    def layout(self) -> Layout | None:
+        """The head's name, as manifests record it."""
+        return self.head.layout
 
     @abstractmethod
     def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
@@ -99,6 +135,24 @@ class Model(ABC):
     def describe(self) -> dict[str, Any]:
         """Facts of this format for `check` to show, as JSON."""
         return {}
+
+    def batcher(self, graph: Graph) -> Batcher:
+        """What feeds image files to `graph`, one of this model's graphs."""
+        from orchestrator.data.batches import Batcher
+
+        spec, *others = graph.inputs
+        shape = self.profile[spec.name].opt if spec.name in self.profile else spec.shape
+        sides = tuple(side or 0 for side in shape)
+        if others or len(sides) != 4 or not all(sides) or not self.preprocessing:
+            raise Blocked(
+                f"{self.name} does not take one batch of pictures with a known preprocessing.",
+                "Give --calib a TensorRT cache, and leave out --samples.",
+            )
+        return Batcher(spec.name, sides, spec.dtype, self.preprocessing)
+
+    def class_names(self, options: ModelOptions) -> tuple[str, ...]:
+        """The lines of the `--names` file, if one was given."""
+        return read_names(options.names) if options.names else ()
 
     def refuse_native_route(self, options: Options) -> None:
         if options.route == "native":

@@ -1,27 +1,23 @@
-"""From what `--model` says to models: a name in orchestrate.toml, a file or a conventional name."""
+"""The registry of formats, and finding the models that a `--model` value stands for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import Protocol, cast
 
 from orchestrator.config.load import Config, beside
 from orchestrator.errors import InputError, suggest
+from orchestrator.formats import caffe, darknet, modnet, onnx, ssd
 from orchestrator.formats.base import Model
 from orchestrator.formats.catalog import catalog_entry_for
-from orchestrator.options import PATH_OPTIONS, ModelOptions, Options
+from orchestrator.options import PATH_OPTIONS, Options
 
-# In the order in which they are asked for a name.
-FORMATS = ("darknet", "caffe", "ssd", "modnet", "onnx")
-_FORMAT_OF_SUFFIX = {".cfg": "darknet", ".prototxt": "caffe", ".pb": "ssd", ".onnx": "onnx"}
-_DESCRIPTION_OF_WEIGHTS = {".weights": ".cfg", ".caffemodel": ".prototxt"}
-
-
-class _Format(Protocol):
-    def load(self, path: Path, options: ModelOptions, name: str | None = None) -> Model: ...
-
-    def find(self, name: str, folders: Sequence[Path], options: ModelOptions) -> list[Model]: ...
+# A conventional name is looked up in this order.
+FORMATS = {
+    each.name: each
+    for each in (darknet.FORMAT, caffe.FORMAT, ssd.FORMAT, modnet.FORMAT, onnx.FORMAT)
+}
+_BY_SUFFIX = {each.suffix: each for each in FORMATS.values() if each.suffix}
+_BY_WEIGHTS_SUFFIX = {each.weights_suffix: each for each in FORMATS.values() if each.weights_suffix}
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,10 @@ class ModelSet:
 def find_models(
     spec: str | Path, overrides: Options, config: Config, folders: Sequence[Path] = ()
 ) -> ModelSet:
-    """Find the models. What `overrides` sets explicitly wins over orchestrate.toml."""
+    """`spec` is a name in orchestrate.toml, a file or a conventional name.
+
+    What `overrides` sets explicitly wins over orchestrate.toml.
+    """
     source, name, options, root = str(spec), None, overrides, Path.cwd()
     if config.path and (entry := config.models.get(source)):
         declared = {key: getattr(entry, key) for key in entry.model_fields_set - {"source"}}
@@ -63,31 +62,27 @@ def overlay(base: Options, top: Options) -> Options:
 
 def _is_path(source: str) -> bool:
     suffix = Path(source).suffix.lower()
-    return "/" in source or suffix in _FORMAT_OF_SUFFIX or suffix in _DESCRIPTION_OF_WEIGHTS
-
-
-def _format(name: str) -> _Format:
-    return cast(_Format, import_module(f"orchestrator.formats.{name}.model"))
+    return "/" in source or suffix in _BY_SUFFIX or suffix in _BY_WEIGHTS_SUFFIX
 
 
 def _load(path: Path, options: Options, name: str | None) -> Model:
     suffix = path.suffix.lower()
-    if description := _DESCRIPTION_OF_WEIGHTS.get(suffix):
+    if owner := _BY_WEIGHTS_SUFFIX.get(suffix):
         raise InputError(
             f"{path} holds only weights.",
-            f"Give --model the {description} file, and this one to --weights.",
+            f"Give --model the {owner.suffix} file, and this one to --weights.",
         )
-    if suffix not in _FORMAT_OF_SUFFIX:
+    if suffix not in _BY_SUFFIX:
         raise InputError(
             f"{path} is not a model file that orchestrate reads.",
-            f"Name a {', '.join(_FORMAT_OF_SUFFIX)} file. Other models can be exported to ONNX.",
+            f"Name a {', '.join(_BY_SUFFIX)} file. Other models can be exported to ONNX.",
         )
-    return _format(_FORMAT_OF_SUFFIX[suffix]).load(path, options, name)
+    return _BY_SUFFIX[suffix].load(path, options, name)
 
 
 def _find(name: str, folders: Sequence[Path], options: Options, config: Config) -> list[Model]:
-    for format_name in FORMATS:
-        if models := _format(format_name).find(name, folders, options):
+    for each in FORMATS.values():
+        if models := each.find(name, folders, options):
             return models
     if Path(name).is_file():  # Such as yolov8n.pt, for which the error says what to do.
         return [_load(Path(name), options, None)]

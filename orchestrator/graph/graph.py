@@ -10,12 +10,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from orchestrator.arrays import Array
 from orchestrator.files import replacing
 
-Array = NDArray[Any]
 Shape = tuple[int | None, ...]
 
 PROTOBUF_LIMIT = 2**31 - 1

@@ -10,8 +10,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
+from orchestrator.arrays import Array
 from orchestrator.errors import InputError
-from orchestrator.graph.graph import PROTOBUF_LIMIT, Array, Graph, Weight, copy_of, opset_of
+from orchestrator.graph.graph import PROTOBUF_LIMIT, Graph, Weight, copy_of, opset_of
 from orchestrator.graph.validation import (
     STANDARD_DOMAINS,
     find_fault,

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import onnxruntime
 
+from orchestrator.arrays import Tensors
 from orchestrator.errors import InputError
-from orchestrator.graph.graph import Array, Graph
-
-Tensors = dict[str, Array]
+from orchestrator.graph.graph import Graph
 
 
 class Reference:

@@ -1,15 +1,13 @@
-"""Comparing an engine's raw outputs with the reference's."""
+"""Comparing an engine's outputs with the reference's: value by value, or as unordered rows."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from orchestrator.graph.graph import Array
-from orchestrator.graph.reference import Tensors
-from orchestrator.heads.detections import DETECTOR_LAYOUTS
-from orchestrator.options import Layout, Precision
-from orchestrator.store.manifest import Check
+from orchestrator.arrays import Array, Tensors, np
+from orchestrator.checks import Check
+from orchestrator.options import Precision
 
 
 @dataclass(frozen=True)
@@ -27,29 +25,31 @@ TOLERANCES: dict[Precision, Tolerance] = {
     "int8": Tolerance("relative RMS error", 0.6, 0.9),
 }
 
-_DARKNET_COLUMNS = ("left", "top", "width", "height", "objectness", "class", "class probability")
-_SMALLEST_SCALE = 1e-4
 SMALLEST_DETECTOR_SCALE = 0.05  # Scores are near 0 almost everywhere, where noise is harmless.
+MAX_ROWS_SOUGHT = 1000
+
+Fields = Callable[[Array], dict[str, Array]]
 
 
-def compare_tensors(
+def compare_values(
     expected: Sequence[Tensors],
     actual: Sequence[Tensors],
-    layout: Layout | None,
     precision: Precision,
+    fields: Fields,
+    smallest_scale: float,
 ) -> Check:
+    """Compare position by position. `fields` splits the first output into parts to judge apart."""
     tolerance = TOLERANCES[precision]
-    floor = SMALLEST_DETECTOR_SCALE if layout in DETECTOR_LAYOUTS else _SMALLEST_SCALE
     errors: dict[str, float] = {}
     wrong_labels: dict[str, float] = {}
     for wanted, got in zip(expected, actual, strict=True):
         if problem := mismatch(wanted, got):
             return Check.judged(problem)
-        for name, want, have in _parts(wanted, got, layout):
+        for name, want, have in _parts(wanted, got, fields):
             if want.dtype.kind != "f":
                 wrong_labels[name] = max(wrong_labels.get(name, 0), float(np.mean(want != have)))
             elif (finite := np.isfinite(want)).any():
-                error = _error(want[finite], have[finite], precision, floor)
+                error = _error(want[finite], have[finite], precision, smallest_scale)
                 errors[name] = max(errors.get(name, 0), error)
     if not errors and not wrong_labels:
         return Check.not_run("the reference gives no finite value to compare with")
@@ -73,7 +73,7 @@ def compare_tensors(
 
 
 def mismatch(wanted: Tensors, got: Tensors) -> str | None:
-    """What is wrong with outputs whatever the order of their values, and at any precision."""
+    """Find a fault that no order of rows and no precision excuses: a wrong size, or NaN."""
     for name, want in wanted.items():
         if name not in got or got[name].size != want.size:
             return (
@@ -84,24 +84,13 @@ def mismatch(wanted: Tensors, got: Tensors) -> str | None:
     return None
 
 
-def _parts(
-    wanted: Tensors, got: Tensors, layout: Layout | None
-) -> Iterator[tuple[str, Array, Array]]:
-    """Fields of different scales are judged apart, lest boxes in pixels drown the scores."""
+def _parts(wanted: Tensors, got: Tensors, fields: Fields) -> Iterator[tuple[str, Array, Array]]:
     for number, (name, want) in enumerate(wanted.items()):
         have = got[name].reshape(want.shape)
-        if number == 0 and layout == "darknet":
-            columns = zip(
-                _DARKNET_COLUMNS, want.reshape(-1, 7).T, have.reshape(-1, 7).T, strict=True
-            )
-            for column, a, b in columns:
-                is_label = column == "class"
-                yield f"{name} ({column})", a.round().astype(int) if is_label else a, b
-        elif number == 0 and layout in ("yolov5", "yolov8"):
-            axis = -1 if layout == "yolov5" else 1
-            halves = (np.split(tensor, [4], axis) for tensor in (want, have))
-            for field, a, b in zip(("boxes", "scores"), *halves, strict=True):
-                yield f"{name} ({field})", a, b
+        if number == 0 and (parts := fields(want)):
+            for field, values in fields(have).items():
+                exact = parts[field].round().astype(int) if field == "class" else parts[field]
+                yield f"{name} ({field})", exact, values
         elif want.size:
             yield name, want, have
 
@@ -116,3 +105,54 @@ def _error(want: Array, have: Array, precision: Precision, floor: float) -> floa
 
 def _rms(values: Array) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
+
+
+def compare_rows(
+    expected: Sequence[Tensors],
+    actual: Sequence[Tensors],
+    batches: Sequence[int],
+    precision: Precision,
+) -> Check:
+    """Each side's rows must have a match on the other. `batches` has the size of each feed."""
+    found: dict[str, list[bool]] = defaultdict(list)
+    for wanted, got, batch in zip(expected, actual, batches, strict=True):
+        for name, want in wanted.items():
+            if name not in got:
+                return Check.judged(f"{name} is missing")
+            if np.isfinite(want).all() and not np.isfinite(got[name]).all():
+                return Check.judged(f"{name} holds NaN or infinite values")
+            found[name] += _seek(want, got[name], batch, precision)
+    allowed = TOLERANCES[precision].wrong_labels
+    failures = [
+        f"{name} has no match for {matches.count(False)} of {len(matches)} rows, over {allowed:.0%}"
+        for name, matches in found.items()
+        # One unmatched row is always allowed, since its score may lie on a threshold.
+        if matches.count(False) > max(allowed * len(matches), 1)
+    ]
+    matched = sum(map(sum, found.values()))
+    if not failures and not matched:
+        return Check.not_run("the reference gives no rows to compare with")
+    rows = sum(map(len, found.values()))
+    summary = f"{matched} of {rows} rows match, in any order"
+    return Check.judged("; ".join(failures) or None, summary=summary, rows=rows, matched=matched)
+
+
+def _seek(want: Array, have: Array, batch: int, precision: Precision) -> Iterator[bool]:
+    is_batched = want.ndim > 1 and want.shape[:1] == have.shape[:1] == (batch,)
+    left, right = (_filled_rows(tensor, 2 if is_batched else 1) for tensor in (want, have))
+    if not len(left) or not len(right) or left.shape[1] != right.shape[1]:
+        yield from [False] * (len(left) + len(right))
+        return
+    scale = np.sqrt(np.mean(np.square(left), axis=0))
+    scale = scale.clip(min=1 if precision == "fp32" else SMALLEST_DETECTOR_SCALE)
+    reach = scale * TOLERANCES[precision].error if want.dtype.kind == "f" else 0
+    for rows, others in ((left, right), (right, left)):
+        for row in rows[:: math.ceil(len(rows) / MAX_ROWS_SOUGHT)]:
+            yield bool((np.abs(others - row) <= reach).all(axis=1).any())
+
+
+def _filled_rows(tensor: Array, leading_axes: int) -> Array:
+    """The rows, without the all-zero padding, which would outnumber the real ones."""
+    shape = math.prod(tensor.shape[:leading_axes]), math.prod(tensor.shape[leading_axes:])
+    rows: Array = np.nan_to_num(tensor.astype(np.float32)).astype(np.float64).reshape(shape)
+    return rows[rows.any(axis=1)]

@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.arrays import Tensors
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.events import SILENT, Reporter
-from orchestrator.files import locked, replacing, sha256_of, write_atomically
+from orchestrator.files import Digest, locked, replacing, sha256_of, write_atomically
 from orchestrator.formats.base import Model, Route
 from orchestrator.graph.graph import Graph
-from orchestrator.graph.reference import Reference, Tensors
+from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import Topology
-from orchestrator.heads.detections import DETECTOR_LAYOUTS
+from orchestrator.heads.metrics import Accuracy
 from orchestrator.options import Options
 from orchestrator.quantisation.cache import format_cache, read_cache, read_covering_cache
 from orchestrator.quantisation.calibration import Calibration
 from orchestrator.quantisation.convolutions import count_convolutions
 from orchestrator.quantisation.dataset import read_dataset
-from orchestrator.quantisation.inputs import Digest, require_calibration
+from orchestrator.quantisation.inputs import require_calibration
 from orchestrator.quantisation.layers import (
     find_layers,
     head_layers,
@@ -32,7 +33,7 @@ from orchestrator.quantisation.layers import (
 from orchestrator.quantisation.mixed_precision import MixedPrecisionSearch
 from orchestrator.quantisation.qdq import to_qdq
 from orchestrator.quantisation.ranges import measure_scales
-from orchestrator.quantisation.report import Accuracy, CalibrationRecord, Int8Report
+from orchestrator.quantisation.report import CalibrationRecord, Int8Report
 from orchestrator.values import digest_of
 
 MAX_BUILDS = 2
@@ -72,7 +73,7 @@ class Int8Build:
     ) -> None:
         require_calibration(model, route, options)
         self._tensorrt = route.tensorrt
-        self._is_detector = model.layout in DETECTOR_LAYOUTS
+        self._is_detector = model.head.is_detector
         self._budget = options.max_drop
         self._scratch = scratch
         self._reporter = reporter

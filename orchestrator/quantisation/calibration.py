@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.files import write_atomically
+from orchestrator.files import Digest, write_atomically
 from orchestrator.formats.base import Model, Route
 from orchestrator.graph.topology import Topology
 from orchestrator.quantisation.cache import (
@@ -18,7 +18,6 @@ from orchestrator.quantisation.cache import (
     read_cache,
     read_covering_cache,
 )
-from orchestrator.quantisation.inputs import Digest
 from orchestrator.quantisation.report import CalibrationSource
 from orchestrator.values import digest_of
 

@@ -9,20 +9,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.arrays import Tensors
 from orchestrator.data.batches import Batcher
-from orchestrator.data.image_files import list_images
+from orchestrator.data.files import list_images
 from orchestrator.data.labels import read_labels
 from orchestrator.errors import Blocked, InputError
 from orchestrator.events import Reporter
+from orchestrator.files import Digest
 from orchestrator.formats.base import Model
 from orchestrator.graph.graph import Graph
-from orchestrator.graph.reference import Reference, Tensors
+from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import reordered_outputs
-from orchestrator.heads.average_precision import GroundTruth
-from orchestrator.options import Layout, Options
-from orchestrator.quantisation.accuracy import measure_accuracy
-from orchestrator.quantisation.inputs import Digest, samples_of
-from orchestrator.quantisation.report import Accuracy
+from orchestrator.heads import RAW
+from orchestrator.heads.base import Head
+from orchestrator.heads.detections import GroundTruth
+from orchestrator.heads.metrics import Accuracy
+from orchestrator.options import Options
+from orchestrator.quantisation.inputs import samples_of
 
 MIN_FP32_MAP = 5
 _IMAGES_TO_TRY_LABELS = 32
@@ -31,7 +34,7 @@ _IMAGES_TO_TRY_LABELS = 32
 @dataclass(frozen=True)
 class Dataset:
     batcher: Batcher
-    layout: Layout | None
+    head: Head
     calibration: Sequence[Path]
     tuning: Sequence[Path]
     validation: Sequence[Path]
@@ -45,9 +48,7 @@ class Dataset:
         truths = [self.truths[path] for path in images if path in self.truths]
         pairs = zip(fp32, int8, strict=True)
         is_labelled = len(truths) == len(images)
-        return measure_accuracy(
-            pairs, self.layout, self.batcher.size, truths if is_labelled else None
-        )
+        return self.head.score(pairs, self.batcher.size, truths if is_labelled else None)
 
 
 def read_dataset(
@@ -56,18 +57,18 @@ def read_dataset(
     """`None` if the user gave a cache and no images."""
     if not samples_of(options) and not (options.calib and options.calib.is_dir()):
         return None
-    if model.layout is None and (picked := reordered_outputs(reference)):
+    if model.head is RAW and (picked := reordered_outputs(reference)):
         # The gate compares value with value, so it would fail such an engine, after two builds.
         raise Blocked(
             f"INT8 cannot be judged on {model.name}: a TopK or NMS reorders {min(picked)!r}.",
             "Export it without that step, or use --precision fp16.",
         )
     reporter.stage("reading pictures")
-    batcher = Batcher.of(model, reference)
+    batcher = model.batcher(reference)
     sets = split_images(options, batcher, digest, reporter)
     # In another folder, an image with a labelled one's name is another image.
     described = [*sets.validation, *(sets.tuning if sets.shares_folder else ())]
-    truths = read_labels(options, model.layout, described, batcher)
+    truths = read_labels(options, model.head, described, batcher)
     validation, warnings = list(sets.validation), list(sets.warnings)
     if options.labels and (unlabelled := [path for path in validation if path not in truths]):
         if len(unlabelled) == len(validation):
@@ -81,7 +82,7 @@ def read_dataset(
             f"{unlabelled[0]}. A picture with no objects needs an empty label file."
         )
     tuning = [path for path in sets.tuning if path in truths] or sets.tuning
-    data = Dataset(batcher, model.layout, sets.calibration, tuning, validation, truths, warnings)
+    data = Dataset(batcher, model.head, sets.calibration, tuning, validation, truths, warnings)
     if options.labels and validation:
         _require_fitting_labels(data, reference, options.labels)
     return data

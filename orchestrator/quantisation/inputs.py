@@ -1,16 +1,12 @@
 """What an INT8 build needs and depends on. Cheap, because a cached build asks too."""
 
-from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.data.image_files import SUFFIXES, list_images
+from orchestrator.data.files import SUFFIXES, content_digest, label_files
 from orchestrator.errors import Blocked, InputError
+from orchestrator.files import Digest
 from orchestrator.formats.base import Model, Route
 from orchestrator.options import Options
-from orchestrator.values import digest_of
-
-Digest = Callable[[Path], str]
-"""The SHA-256 of a file."""
 
 
 def require_calibration(model: Model, route: Route, options: Options) -> None:
@@ -32,7 +28,7 @@ def require_calibration(model: Model, route: Route, options: Options) -> None:
             f"be checked against {model.name}.",
             "Give --calib a folder of pictures.",
         )
-    if options.labels and model.layout in (None, "classes"):
+    if options.labels and not model.head.is_detector:
         raise InputError(
             f"--labels holds boxes, but {model.name} is not declared as a detector.",
             "Leave out --labels, or give the model a preset or a layout.",
@@ -42,17 +38,11 @@ def require_calibration(model: Model, route: Route, options: Options) -> None:
 
 
 def input_digests(options: Options, digest: Digest) -> dict[str, str]:
-    """The content of the calibration data, samples and labels, wherever they are kept."""
-    digests = {}
-    for role, path in (("calib", options.calib), ("samples", samples_of(options))):
-        if path and path.is_dir():
-            digests[role] = _digest_of_files(path, list_images(path), digest)
-        elif path:
-            digests[role] = _digest_of_file(path, digest)
-    if options.labels and options.labels.is_dir():
-        digests["labels"] = _digest_of_files(options.labels, label_files(options.labels), digest)
-    elif options.labels:
-        digests["labels"] = _digest_of_file(options.labels, digest)
+    """Hash the calibration data, samples and labels."""
+    images = {"calib": options.calib, "samples": samples_of(options)}
+    digests = {role: content_digest(path, digest) for role, path in images.items() if path}
+    if options.labels:
+        digests["labels"] = content_digest(options.labels, digest, label_files)
     return digests
 
 
@@ -64,25 +54,3 @@ def samples_of(options: Options) -> Path | None:
     if calib and calib.is_dir() and calib.resolve().is_relative_to(labels.resolve()):
         return None
     return labels if any(path.suffix.lower() in SUFFIXES for path in labels.rglob("*")) else None
-
-
-def label_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*.[tT][xX][tT]") if path.is_file())
-
-
-def _digest_if_readable(path: Path, digest: Digest) -> str:
-    """An image that cannot be opened is reported and left out later, so it is no error here."""
-    try:
-        return digest(path) if path.is_file() else "unreadable"
-    except (OSError, InputError):
-        return "unreadable"
-
-
-def _digest_of_file(path: Path, digest: Digest) -> str:
-    if not path.is_file():
-        raise InputError(f"{path} does not exist.", "Check the path.")
-    return digest(path)
-
-
-def _digest_of_files(folder: Path, files: list[Path], digest: Digest) -> str:
-    return digest_of([(str(f.relative_to(folder)), _digest_if_readable(f, digest)) for f in files])

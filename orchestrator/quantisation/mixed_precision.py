@@ -10,10 +10,9 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
+from orchestrator.arrays import Tensors
 from orchestrator.events import Reporter
 from orchestrator.files import write_atomically
-from orchestrator.graph.reference import Tensors
-from orchestrator.quantisation.accuracy import distortion
 from orchestrator.quantisation.calibration import Calibration
 from orchestrator.quantisation.dataset import Dataset
 from orchestrator.quantisation.layers import find_layers, needed_scales, work_per_image
@@ -95,7 +94,7 @@ class SensitivityAnalysis:
             self.reporter.progress(index / len(layers))
             pairs = zip(exact, run([name]), strict=True)
             errors[name] = sum(
-                distortion(*pair, self.data.layout, self.data.batcher.size) for pair in pairs
+                self.data.head.distortion(*pair, self.data.batcher.size) for pair in pairs
             )
         return dict(sorted(errors.items(), key=lambda item: -item[1]))
 
@@ -152,7 +151,7 @@ class MixedPrecisionSearch:
         content = [
             self.calibration.route.tensorrt.strongly_typed,
             self.budget,
-            self.data.layout,
+            self.data.head.layout,
             [self.calibration.digest(path) for path in self.data.tuning],
             [truth and [truth.boxes.tolist(), truth.classes.tolist()] for truth in truths],
         ]

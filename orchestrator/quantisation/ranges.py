@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from orchestrator.arrays import Array, Tensors
 from orchestrator.errors import InputError
-from orchestrator.graph.graph import Array, Graph, copy_of
-from orchestrator.graph.reference import Reference, Tensors
+from orchestrator.graph.graph import Graph, copy_of
+from orchestrator.graph.reference import Reference
 from orchestrator.quantisation.cache import Scales
 
 BINS = 2048

@@ -2,33 +2,10 @@
 
 from typing import Literal
 
+from orchestrator.heads.metrics import Accuracy
 from orchestrator.values import Record
 
 CalibrationSource = Literal["tensorrt", "host", "cache"]
-
-
-class Metric(Record):
-    """One measure, in points out of 100, of the FP32 graph and of the quantised network."""
-
-    fp32: float
-    int8: float
-    drop: float
-
-    @classmethod
-    def of(cls, fp32: float, int8: float) -> "Metric":
-        return cls(fp32=round(fp32, 3), int8=round(int8, 3), drop=round(fp32 - int8, 3))
-
-
-class Accuracy(Metric):
-    measure: str
-    pictures: int
-    figures: dict[str, Metric] = {}
-    """Other measures, which the gate does not use."""
-
-    @property
-    def summary(self) -> str:
-        figures = {self.measure: self, **self.figures}
-        return ", ".join(f"{name} {f.fp32:.1f} -> {f.int8:.1f}" for name, f in figures.items())
 
 
 class CalibrationRecord(Record):

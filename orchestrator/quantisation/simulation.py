@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
-from orchestrator.graph.graph import Array, Graph, Weight
-from orchestrator.graph.reference import Reference, Tensors
+from orchestrator.arrays import Array, Tensors
+from orchestrator.graph.graph import Graph, Weight
+from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import Topology, with_nodes
 from orchestrator.quantisation.cache import Scales
 from orchestrator.quantisation.layers import QuantisableLayer, find_layers

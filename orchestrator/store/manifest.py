@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field, ValidationError
 
+from orchestrator.checks import Check
 from orchestrator.errors import InputError
 from orchestrator.platforms.facts import Facts, Fingerprint
 from orchestrator.text import read_text
@@ -21,22 +22,6 @@ Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 FileName = Annotated[str, Field(pattern=r"^[^/\x00]*[^/\x00.][^/\x00]*$")]
 Bytes = Annotated[int, Field(ge=0, lt=1 << 50)]
 Seconds = Annotated[float, Field(allow_inf_nan=False)]
-
-
-class Check(Record):
-    """One check of an engine. One that did not run says why, and is never shown as passed."""
-
-    status: Literal["passed", "failed", "not_run"]
-    reason: str | None = None
-    figures: dict[str, Any] = {}
-
-    @classmethod
-    def not_run(cls, reason: str) -> "Check":
-        return cls(status="not_run", reason=reason)
-
-    @classmethod
-    def judged(cls, failure: str | None, **figures: Any) -> "Check":
-        return cls(status="failed" if failure else "passed", reason=failure, figures=figures)
 
 
 class SourceFile(Record):

@@ -9,13 +9,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from orchestrator.data.image_files import list_images
-from orchestrator.data.preprocessing import load_image, normalise
+from orchestrator.arrays import Array, Tensors
+from orchestrator.data.batches import Batcher
+from orchestrator.data.files import list_images
+from orchestrator.data.preprocessing import normalise
 from orchestrator.errors import BuildFailed
 from orchestrator.formats.base import Model
-from orchestrator.graph.graph import Array, TensorSpec
-from orchestrator.graph.reference import Tensors
-from orchestrator.options import Preprocessing
+from orchestrator.graph.graph import TensorSpec
+from orchestrator.options import Preprocessing, Size
 
 MAX_SAMPLES = 16
 _UNFIXED_BATCH = 2
@@ -30,6 +31,13 @@ class Feed:
     @property
     def batch(self) -> int:
         return next((len(tensor) for tensor in self.tensors.values() if tensor.ndim), 1)
+
+    def size(self, preprocessing: Preprocessing | None) -> Size:
+        """The width and height of the first input. It means nothing if that is not an image."""
+        shape = (1, 1, 1, *next((tensor.shape for tensor in self.tensors.values()), ()))
+        is_planar = not preprocessing or preprocessing.axes == "nchw"
+        height, width = shape[-2:] if is_planar else shape[-3:-1]
+        return Size(width, height)
 
 
 def make_feeds(model: Model, inputs: Sequence[TensorSpec], samples: Path | None) -> list[Feed]:
@@ -51,21 +59,10 @@ def make_feeds(model: Model, inputs: Sequence[TensorSpec], samples: Path | None)
     if samples and model.preprocessing:
         images = list_images(samples)
         spread = images[:: -(-len(images) // MAX_SAMPLES)]
-        feeds += image_feeds(spread, model.preprocessing, inputs[0], variants[0][0])
-    return feeds
-
-
-def image_feeds(
-    paths: Sequence[Path], preprocessing: Preprocessing, spec: TensorSpec, shape: tuple[int, ...]
-) -> list[Feed]:
-    """Whole batches of images; the last is filled up with repeats."""
-    feeds = []
-    for start in range(0, len(paths), shape[0]):
-        batch = [
-            load_image(p, preprocessing, shape).pixels for p in paths[start : start + shape[0]]
-        ]
-        tensor = normalise(np.resize(np.stack(batch), shape), preprocessing)
-        feeds.append(Feed({spec.name: tensor.astype(spec.dtype)}, len(batch)))
+        batcher = Batcher(inputs[0].name, variants[0][0], inputs[0].dtype, model.preprocessing)
+        batch = batcher.shape[0]
+        for number, tensors in enumerate(batcher.batches(spread)):
+            feeds.append(Feed(tensors, min(batch, len(spread) - number * batch)))
     return feeds
 
 

@@ -1,24 +1,23 @@
 """The inputs that an engine is run on, the answers that are expected, and the verdicts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from orchestrator.arrays import Tensors
+from orchestrator.checks import Check
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.formats.base import Model
-from orchestrator.graph.graph import Array
-from orchestrator.graph.reference import Reference, Tensors
+from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import reordered_outputs
-from orchestrator.heads.detections import DETECTOR_LAYOUTS
-from orchestrator.heads.tensors import compare_tensors, mismatch
-from orchestrator.options import Precision, Size
-from orchestrator.store.manifest import Check, Tensor
+from orchestrator.heads.base import Comparison
+from orchestrator.heads.detector import DetectorHead
+from orchestrator.options import Precision
+from orchestrator.store.manifest import Tensor
 from orchestrator.verification.bindings import compare_bindings
-from orchestrator.verification.detections import compare_detections
 from orchestrator.verification.feeds import make_feeds, write_tensors
-from orchestrator.verification.rows import compare_rows
 
 
 class Verifier:
@@ -67,67 +66,30 @@ class Verifier:
         )
 
     def check_accuracy(self, actual: Sequence[Tensors], precision: Precision) -> Check:
-        if isinstance(self.expected, str):
-            return Check.not_run(self.expected)
-        if self._model.layout == "ssd":  # After NMS, rows swap places on the least change.
-            if problem := next(filter(None, map(mismatch, self.expected, actual)), None):
-                return Check.judged(problem)
-            if precision == "int8":
-                return Check.not_run("the INT8 gate judges its detections")
-            return self._compare_detections(actual, precision, samples_only=False)
-        return self._compare_outputs(self.expected, actual, precision)
+        return self._compare(self._model.head.compare, actual, precision)
 
     def check_detections(self, actual: Sequence[Tensors], precision: Precision) -> Check:
         if precision == "int8":
             return Check.not_run("the INT8 gate judges them")
-        if self._model.layout not in DETECTOR_LAYOUTS:
+        if not isinstance(head := self._model.head, DetectorHead):
             return Check.not_run("the model declares no detector's output layout")
         if not any(feed.images for feed in self.feeds):
             return Check.not_run("no pictures were given with --samples")
-        return self._compare_detections(actual, precision, samples_only=True)
+        return self._compare(head.compare_detections, actual, precision)
 
-    def _compare_outputs(
-        self, expected: Sequence[Tensors], actual: Sequence[Tensors], precision: Precision
-    ) -> Check:
-        picked = reordered_outputs(self._graph)
-        names = [ours for ours, theirs in self._names.items() if theirs in picked]
-        if not names:
-            return compare_tensors(expected, actual, self._model.layout, precision)
-        steady = [{k: v for k, v in tensors.items() if k not in names} for tensors in expected]
-        rows = [{name: tensors[name] for name in names} for tensors in expected]
-        batches = [feed.batch for feed in self.feeds]
-        return _both(
-            compare_rows(rows, actual, batches, precision),
-            compare_tensors(steady, actual, None, precision),
-        )
-
-    def _compare_detections(
-        self, actual: Sequence[Tensors], precision: Precision, *, samples_only: bool
+    def _compare(
+        self, check: Callable[[Comparison], Check], actual: Sequence[Tensors], precision: Precision
     ) -> Check:
         if isinstance(self.expected, str):
             return Check.not_run(self.expected)
-        assert self._model.layout
-        name = next(iter(self._names))
-        wanted: list[Array] = []
-        got: list[Array] = []
-        for feed, want, have in zip(self.feeds, self.expected, actual, strict=True):
-            if name not in have or have[name].size != want[name].size:
-                return Check.judged(f"{name} does not have the reference's size")
-            count = feed.images or (0 if samples_only else len(want[name]))
-            wanted += list(want[name][:count])
-            got += list(have[name].reshape(want[name].shape)[:count])
-        return compare_detections(wanted, got, self._model.layout, self._size, precision)
-
-    @property
-    def _size(self) -> Size:
-        shape = next(iter(self.feeds[-1].tensors.values())).shape
-        is_planar = not self._model.preprocessing or self._model.preprocessing.axes == "nchw"
-        height, width = shape[-2:] if is_planar else shape[-3:-1]
-        return Size(width, height)
-
-
-def _both(first: Check, second: Check) -> Check:
-    if "not_run" in (first.status, second.status):
-        return first if second.status == "not_run" else second
-    reasons = "; ".join(filter(None, (first.reason, second.reason)))
-    return Check.judged(reasons or None, **first.figures, **second.figures)
+        reordered = reordered_outputs(self._graph)
+        run = Comparison(
+            self.expected,
+            actual,
+            batches=[feed.batch for feed in self.feeds],
+            samples=[feed.images for feed in self.feeds],
+            size=self.feeds[-1].size(self._model.preprocessing),
+            precision=precision,
+            reordered=[ours for ours, theirs in self._names.items() if theirs in reordered],
+        )
+        return check(run)

@@ -5,10 +5,10 @@ import cv2
 import numpy as np
 import pytest
 
-from orchestrator.data.image_files import list_images
+from orchestrator.data.files import list_images
 from orchestrator.data.preprocessing import load_image, normalise
 from orchestrator.errors import InputError
-from orchestrator.heads.detections import detect
+from orchestrator.heads import head_for
 from orchestrator.options import Preprocessing, Size
 
 BLUE_GREEN_RED = np.full((4, 8, 3), (10, 20, 30), np.uint8)
@@ -76,7 +76,7 @@ def test_folders_may_hold_strays(tmp_path):
     ],
 )
 def test_each_layout_gives_the_same_detection(layout, output):
-    found = detect(np.array(output), layout, Size(100, 50))
+    found = head_for(layout).detect(np.array(output), Size(100, 50))
     np.testing.assert_allclose(found.boxes, [[0.1, 0.2, 0.3, 0.6]], atol=1e-6)
     assert (found.classes.tolist(), found.scores.tolist()) == ([1], [pytest.approx(0.45)])
 

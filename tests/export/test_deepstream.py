@@ -3,7 +3,7 @@ from configparser import ConfigParser
 import pytest
 
 from orchestrator import Blocked, InputError, export_engines
-from orchestrator.formats.onnx.model import PRESETS
+from orchestrator.heads import head_of_preset
 from tests.support.exports import CLASSIFIER, export_one, write_engine
 
 
@@ -21,7 +21,8 @@ class Exported:
 
 
 def preset(name):
-    preprocessing, layout = PRESETS[name]
+    head = head_of_preset(name)
+    preprocessing, layout = head.presets[name], head.layout
     return {"preprocessing": preprocessing.model_dump(), "layout": layout, "classes": None}
 
 

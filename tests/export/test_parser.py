@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.heads.detections import DETECTOR_LAYOUTS, candidates
+from orchestrator.heads import HEADS, head_for
 from orchestrator.options import Size
 from tests.support.exports import DETECTIONS, export_one
 from tests.support.requirements import compile_library, require
@@ -21,6 +21,7 @@ HERE = Path(__file__).parent
 DEEPSTREAM = os.environ.get("ORCHESTRATE_TEST_DEEPSTREAM", HERE / "deepstream")
 SIZE = Size(96, 64)
 THRESHOLDS = np.array([0.3, 0.1, 0.5])
+DETECTOR_LAYOUTS = [layout for layout, head in HEADS.items() if head.deepstream_parser]
 ROWS = 500
 PLUGIN = (
     '#include <stdio.h>\n__attribute__((constructor)) void f(void) { fputs("plugin", stderr); }'
@@ -82,7 +83,7 @@ def random_output(layout):
 @pytest.mark.parametrize("layout", DETECTOR_LAYOUTS)
 def test_it_gives_the_boxes_that_engines_are_verified_by(call_parser, layout):
     output = random_output(layout)
-    found = candidates(output, layout, SIZE)
+    found = head_for(layout).candidates(output, SIZE)
     boxes = found.boxes.clip(0, 1) * (*SIZE, *SIZE)
     kept = (found.scores >= THRESHOLDS[found.classes]) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     assert 100 < kept.sum() < ROWS

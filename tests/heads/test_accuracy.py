@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from orchestrator.heads.average_precision import GroundTruth, average_precision
-from orchestrator.heads.detections import Detections
+from orchestrator.heads import head_for
+from orchestrator.heads.detections import Detections, GroundTruth
+from orchestrator.heads.metrics import average_precision
 from orchestrator.options import Size
-from orchestrator.quantisation.accuracy import measure_accuracy
 
 SIZE = Size(100, 100)
 
@@ -49,22 +49,22 @@ def rows(*boxes):
 )
 def test_agreement_with_fp32(int8, drop):
     fp32 = rows((0, 0.9), (0.2, 0.35), (0.4, 0.25))
-    accuracy = measure_accuracy([(fp32, int8)], "darknet", SIZE)
+    accuracy = head_for("darknet").score([(fp32, int8)], SIZE)
     assert (accuracy.fp32, accuracy.drop) == (100, pytest.approx(drop, abs=0.1))
 
 
 def test_an_empty_reference_measures_nothing():
-    assert measure_accuracy([(rows((0, 0.2)), rows((0, 0.2)))], "darknet", SIZE) is None
+    assert head_for("darknet").score([(rows((0, 0.2)), rows((0, 0.2)))], SIZE) is None
 
 
 def test_classifiers_are_judged_on_their_first_choice():
     scores = [{"y": row} for row in np.eye(4)]
     pairs = zip(scores, [*scores[:3], scores[0]], strict=True)
-    assert measure_accuracy(pairs, "classes", SIZE).drop == 25
+    assert head_for("classes").score(pairs, SIZE).drop == 25
 
 
 @pytest.mark.parametrize(("offset", "drop"), [(0, 0), (0.1, 1), (np.nan, 100)])
 def test_other_outputs_are_judged_on_the_worst_ones_variance(offset, drop):
     exact = np.array([4.0, 6.0])
     pair = {"a": exact, "b": exact}, {"a": exact, "b": exact + offset}
-    assert measure_accuracy([pair], None, SIZE).drop == drop
+    assert head_for(None).score([pair], SIZE).drop == drop

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from orchestrator.capabilities import capabilities_of
-from orchestrator.data.batches import Batcher
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.graph.topology import Topology
 from orchestrator.options import Options, Preprocessing
@@ -34,7 +33,7 @@ def calib(tmp_path_factory):
 @pytest.fixture(scope="module")
 def scales(calib):
     graph = shapes_model().reference()
-    batches = Batcher.of(shapes_model(), graph).batches(sorted(calib.glob("*.png")))
+    batches = shapes_model().batcher(graph).batches(sorted(calib.glob("*.png")))
     return measure_scales(graph, needed_scales(find_layers(Topology(graph))), batches)
 
 

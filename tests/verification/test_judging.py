@@ -6,11 +6,10 @@ import pytest
 from orchestrator.errors import BuildFailed
 from orchestrator.formats.onnx.model import load
 from orchestrator.graph.graph import TensorSpec
-from orchestrator.heads.tensors import compare_tensors
+from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
 from orchestrator.store.manifest import Tensor
 from orchestrator.verification.bindings import compare_bindings
-from orchestrator.verification.detections import compare_detections
 from orchestrator.verification.feeds import read_tensors, write_tensors
 from orchestrator.verification.verifier import Verifier
 from tests.support.onnx_models import write_onnx
@@ -40,7 +39,7 @@ def changed(column, change):
     ],
 )
 def test_raw_tensors(rows, precision, words):
-    check = compare_tensors([{"out": ROWS}], [{"out": rows}], "darknet", precision)
+    check = head_for("darknet").compare_tensors([{"out": ROWS}], [{"out": rows}], precision)
     assert check.status == ("failed" if words else "passed")
     assert (words or "") in (check.reason or "")
 
@@ -48,7 +47,10 @@ def test_raw_tensors(rows, precision, words):
 def test_boxes_in_pixels_do_not_hide_wrong_scores():
     expected = np.concatenate([np.full((1, 4, 9), 300.0), np.full((1, 3, 9), 0.5)], axis=1)
     wrong = expected * np.reshape([1, 1, 1, 1, 0, 0, 0], (1, 7, 1))
-    assert "scores" in compare_tensors([{"y": expected}], [{"y": wrong}], "yolov8", "fp16").reason
+    assert (
+        "scores"
+        in head_for("yolov8").compare_tensors([{"y": expected}], [{"y": wrong}], "fp16").reason
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_boxes_in_pixels_do_not_hide_wrong_scores():
     ],
 )
 def test_detections(expected, actual, status):
-    assert compare_detections([expected], [actual], "darknet", Size(1, 1), "fp16").status == status
+    assert head_for("darknet").match([expected], [actual], Size(1, 1), "fp16").status == status
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,7 @@ def test_tensors_may_have_any_name_but_no_pickles(tmp_path):
 
 
 def test_a_reference_with_no_finite_value_is_no_pass():
-    check = compare_tensors([{"out": ROWS * np.nan}], [{"out": ROWS}], None, "fp16")
+    check = head_for(None).compare_tensors([{"out": ROWS * np.nan}], [{"out": ROWS}], "fp16")
     assert check.status == "not_run"
 
 
@@ -107,7 +109,7 @@ def test_background_scores_may_be_rounded_as_fp16_rounds_them():
         [{"y": np.concatenate([boxes, half * np.tanh(half * values) + half], axis=1)}]
         for values in (logits, logits.astype(np.float16))
     )
-    assert compare_tensors(expected, actual, "yolov8", "fp16").status == "passed"
+    assert head_for("yolov8").compare_tensors(expected, actual, "fp16").status == "passed"
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from orchestrator.formats.onnx.model import load
 from orchestrator.graph.passes.fp16 import to_fp16
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import reordered_outputs
-from orchestrator.heads.tensors import compare_tensors
+from orchestrator.heads import head_for
+from orchestrator.heads.tensors import compare_rows
 from orchestrator.options import Options
-from orchestrator.verification.rows import compare_rows
 from orchestrator.verification.verifier import Verifier
 from tests.support.onnx_models import append_best_rows, write_onnx, write_yolov8
 from tests.support.requirements import require_rtx
@@ -30,7 +30,7 @@ def test_fp16_passes_and_wrong_boxes_do_not(detector):
     model = load(detector, Options(preprocessing=PREPROCESSING))
     verifier, half = Verifier(model, None), Reference(to_fp16(model.source))
     outputs = [half(feed.tensors) for feed in verifier.feeds]
-    assert compare_tensors(verifier.expected, outputs, None, "fp16").status == "failed"
+    assert head_for(None).compare_tensors(verifier.expected, outputs, "fp16").status == "failed"
     assert verifier.check_accuracy(outputs, "fp16").status == "passed"
     wider = [{"best": each["best"] * [1, 1, 1.2, 1, 1, 1, 1]} for each in outputs]
     assert "best has no match for" in verifier.check_accuracy(wider, "fp16").reason

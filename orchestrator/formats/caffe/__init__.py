@@ -1,1 +1,11 @@
 """Caffe models: a prototxt and a caffemodel, read without Caffe."""
+
+from orchestrator.formats.base import Format
+
+FORMAT = Format(
+    "caffe",
+    default_generation="trt7",
+    options=frozenset({"layout", "preprocessing"}),
+    suffix=".prototxt",
+    weights_suffix=".caffemodel",
+)

@@ -12,7 +12,8 @@ from orchestrator.errors import InputError
 from orchestrator.formats.caffe.network import CaffeLayer, CaffeNetwork
 from orchestrator.formats.caffe.operation import Shape, format_shape
 from orchestrator.formats.protobuf import message_class
-from orchestrator.graph.graph import PROTOBUF_LIMIT, Array
+from orchestrator.formats.ssd.evaluator import Array
+from orchestrator.graph.graph import PROTOBUF_LIMIT
 from orchestrator.text import require_file
 
 Blobs = dict[str, list[Array]]

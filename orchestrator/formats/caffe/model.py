@@ -18,6 +18,7 @@ from orchestrator.formats.caffe.network import CaffeNetwork, CaffeTensor, read_n
 from orchestrator.formats.caffe.operation import padded
 from orchestrator.formats.caffe.routes import choose_route
 from orchestrator.formats.prototxt import read_prototxt
+from orchestrator.heads import head_for
 from orchestrator.options import MAX_TENSOR_VALUES, ModelOptions, Options, ShapeRange, Size
 from orchestrator.text import require_file
 
@@ -38,7 +39,6 @@ _TRANSPOSED_WARNING = (
 @dataclass(frozen=True, kw_only=True)
 class CaffeModel(Model):
     format = "caffe"
-    default_generation = "trt7"
 
     network: CaffeNetwork
     warnings: tuple[str, ...] = ()
@@ -107,7 +107,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         engine=EngineFileName(engine),
         settings={**size, "batch": batch},
         preprocessing=options.preprocessing or (convention.preprocessing if convention else None),
-        layout=options.layout or (convention.layout if convention else None),
+        head=head_for(options.layout or (convention.layout if convention else None)),
         profile={t.name: _batch_range(t, batch) for t in network.inputs} if batch > 1 else {},
         network=network,
         warnings=(_TRANSPOSED_WARNING,) if is_original_pnet else (),

@@ -10,8 +10,9 @@ import numpy as np
 from orchestrator.formats.caffe.caffemodel import Blobs
 from orchestrator.formats.caffe.network import CaffeLayer, CaffeNetwork, CaffeTensor
 from orchestrator.formats.caffe.operation import Shape, padded
+from orchestrator.formats.ssd.evaluator import Array
 from orchestrator.graph.builder import GraphBuilder
-from orchestrator.graph.graph import Array, Graph, Weight
+from orchestrator.graph.graph import Graph, Weight
 
 
 def to_onnx(network: CaffeNetwork, blobs: Blobs, opset: int, *, dynamic_batch: bool) -> Graph:

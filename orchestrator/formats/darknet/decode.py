@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.formats.darknet.layers import DarknetNetwork, YoloLayer
+from orchestrator.formats.ssd.evaluator import Array
 from orchestrator.graph.builder import GraphBuilder
-from orchestrator.graph.graph import Array
 
 OUTPUT_NAME = "detections"
 ROW_LENGTH = 7

@@ -14,6 +14,7 @@ from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, Route
 from orchestrator.formats.darknet.layers import DarknetNetwork
 from orchestrator.formats.darknet.network import read_network
+from orchestrator.heads import head_for
 from orchestrator.options import (
     MAX_TENSOR_VALUES,
     Decode,
@@ -35,7 +36,6 @@ _SIZED_NAME = re.compile(r"(?P<family>.+)-(?P<size>[1-9]\d{1,3}(x[1-9]\d{1,3})?)
 @dataclass(frozen=True, kw_only=True)
 class DarknetModel(Model):
     format = "darknet"
-    default_generation = "trt10"
 
     network: DarknetNetwork
 
@@ -74,6 +74,15 @@ class DarknetModel(Model):
             "strides": [self.network.input.width // head.shape.width for head in heads],
             "rows": sum(head.rows for head in heads),
         }
+
+    def class_names(self, options: ModelOptions) -> tuple[str, ...]:
+        names, classes = super().class_names(options), self.describe()["classes"]
+        if names and len(names) != classes:
+            raise InputError(
+                f"{options.names} has {len(names)} names, but {self.name} has {classes} classes.",
+                "Write one name a line, with no blank lines between them.",
+            )
+        return names
 
     def _convert(self, opset: int, decode: Decode | None, *, fused: bool) -> Graph:
         from orchestrator.formats.darknet.body import add_body
@@ -129,7 +138,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         settings={"size": str(size), "batch": options.batch or 1},
         preprocessing=options.preprocessing
         or Preprocessing(scale=1 / 255, resize="letterbox" if network.letterbox else "stretch"),
-        layout="darknet",
+        head=head_for("darknet"),
         network=network,
     )
 

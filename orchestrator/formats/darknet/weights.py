@@ -9,7 +9,8 @@ import numpy as np
 
 from orchestrator.errors import InputError
 from orchestrator.formats.darknet.layers import Convolution, DarknetNetwork
-from orchestrator.graph.graph import Array, Weight
+from orchestrator.formats.ssd.evaluator import Array
+from orchestrator.graph.graph import Weight
 from orchestrator.text import require_file
 
 BATCH_NORM_EPSILON = 1e-5

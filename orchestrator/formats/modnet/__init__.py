@@ -1,1 +1,5 @@
 """MODNet, the portrait matting network, as PyTorch exports it."""
+
+from orchestrator.formats.base import Format
+
+FORMAT = Format("modnet", default_generation="trt7", options=frozenset({"preprocessing"}))

@@ -24,7 +24,6 @@ _PREPROCESSING = Preprocessing(mean=127.5, scale=1 / 127.5)
 @dataclass(frozen=True, kw_only=True)
 class ModNet(Model):
     format = "modnet"
-    default_generation = "trt7"
 
     source: Graph
     """The file's graph, with a static input."""
@@ -54,7 +53,7 @@ class ModNet(Model):
 
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
-    from orchestrator.graph.passes.opset import fix_shapes
+    from orchestrator.graph.passes.folding import fix_shapes
     from orchestrator.graph.reading import read_onnx
 
     if options.weights or options.shape or options.batch not in (None, 1):

@@ -1,1 +1,10 @@
 """Any ONNX file."""
+
+from orchestrator.formats.base import Format
+
+FORMAT = Format(
+    "onnx",
+    default_generation="trt10",
+    options=frozenset({"layout", "preprocessing", "preset", "shape"}),
+    suffix=".onnx",
+)

@@ -10,27 +10,16 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, Route
-from orchestrator.options import Layout, ModelOptions, Options, Preprocessing, Preset
+from orchestrator.heads import RAW, head_for, head_of_preset
+from orchestrator.options import ModelOptions, Options
 
 if TYPE_CHECKING:
     from orchestrator.graph.graph import Graph
-
-_ULTRALYTICS = Preprocessing(resize="letterbox", scale=1 / 255, fill=114)
-_IMAGENET = Preprocessing(
-    resize="crop", mean=(123.675, 116.28, 103.53), scale=(1 / 58.395, 1 / 57.12, 1 / 57.375)
-)
-PRESETS: dict[Preset, tuple[Preprocessing, Layout]] = {
-    "yolov5": (_ULTRALYTICS, "yolov5"),
-    "yolov8": (_ULTRALYTICS, "yolov8"),
-    "imagenet": (_IMAGENET, "classes"),
-}
-_ROW_AXES: dict[Layout, int] = {"yolov5": 1, "yolov8": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnnxModel(Model):
     format = "onnx"
-    default_generation = "trt10"
 
     source: Graph
 
@@ -50,7 +39,7 @@ class OnnxModel(Model):
         graph = fit_opset(self.source, route.tensorrt, self.name)
         if not route.tensorrt.at_least(10):
             graph = expand_instance_norm(graph)
-        if self.layout in ("yolov5", "yolov8", "darknet"):
+        if self.head.pins_decode:
             graph = replace(graph, fp32_tensors=graph.fp32_tensors | _after_last_layers(graph))
         return graph
 
@@ -63,13 +52,17 @@ class OnnxModel(Model):
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
     from orchestrator.formats.onnx.shapes import input_ranges
-    from orchestrator.graph.passes.opset import fix_shapes
+    from orchestrator.graph.passes.folding import fix_shapes
     from orchestrator.graph.reading import read_onnx
+    from orchestrator.graph.topology import reordered_outputs
 
     if options.weights:
         raise InputError(f"{path} holds its own weights.", "Leave out --weights.")
     graph, files = read_onnx(path)
-    preset, preset_layout = PRESETS[options.preset] if options.preset else (None, None)
+    head, preset = RAW, None
+    if options.preset:
+        head = head_of_preset(options.preset)
+        preset = head.presets[options.preset]
     preprocessing = options.preprocessing or preset
     if preset and options.preprocessing:
         preprocessing = preset.model_copy(
@@ -82,9 +75,10 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
             f"{path} does not take one batch of pictures, so it cannot have preprocessing.",
             "Leave out the preset and the preprocessing.",
         )
-    layout = options.layout or preset_layout
-    if layout and layout in _ROW_AXES:
-        _require_layout(path, graph, layout)
+    head = head_for(options.layout or head.layout)
+    if head is not RAW:
+        first = graph.outputs[0]
+        head.validate(path, first.name, first.shape, first.name in reordered_outputs(graph))
     dynamic = {spec.name for spec in graph.inputs if None in spec.shape}
     fixed = {
         n: shapes.opt for n, shapes in ranges.items() if n in dynamic and len(set(shapes)) == 1
@@ -95,7 +89,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         engine=EngineFileName(name or path.stem),
         settings={"shape": {n: [list(shape) for shape in shapes] for n, shapes in ranges.items()}},
         preprocessing=preprocessing,
-        layout=layout,
+        head=head,
         profile={n: ranges[n] for n in ranges if n in dynamic - set(fixed)},
         source=fix_shapes(graph, fixed),
     )
@@ -104,33 +98,6 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
 def find(name: str, folders: Sequence[Path], options: ModelOptions) -> list[Model]:
     paths = [folder / f"{name}.onnx" for folder in folders]
     return [load(path, options) for path in paths if path.is_file()][:1]
-
-
-def _require_layout(path: Path, graph: Graph, layout: Layout) -> None:
-    from orchestrator.graph.topology import reordered_outputs
-
-    first, row_axis = graph.outputs[0], _ROW_AXES[layout]
-    remedy = "Check the preset, and that the export includes the box decode."
-    if first.name in reordered_outputs(graph):
-        problem = "has been through a TopK or NMS"
-        remedy = "Export it without that step, or declare only `preprocessing` in orchestrate.toml."
-    elif len(first.shape) not in (0, 3):  # 0: none is declared.
-        problem = f"has {len(first.shape)} dimensions, not 3"
-    elif first.shape and _is_transposed(first.shape[row_axis], first.shape[3 - row_axis]):
-        problem = (
-            f"has {first.shape[3 - row_axis]} values for each of {first.shape[row_axis]} boxes"
-        )
-    else:
-        return
-    raise InputError(
-        f"{path} is not laid out as {layout} is: its first output, {first.name!r}, {problem}.",
-        remedy,
-    )
-
-
-def _is_transposed(rows: int | None, fields: int | None) -> bool:
-    """A small input can give fewer boxes than there are classes, but not far fewer."""
-    return bool(rows and fields and fields > 10 * rows)
 
 
 def _after_last_layers(graph: Graph) -> frozenset[str]:

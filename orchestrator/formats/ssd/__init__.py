@@ -1,1 +1,10 @@
 """SSD detectors from the TensorFlow 1 Object Detection API."""
+
+from orchestrator.formats.base import Format
+
+FORMAT = Format(
+    "ssd",
+    default_generation="trt6",
+    options=frozenset({"pipeline_config", "raw_outputs"}),
+    suffix=".pb",
+)

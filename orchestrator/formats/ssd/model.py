@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, NativeSource, Route
+from orchestrator.heads import head_for
 from orchestrator.options import ModelOptions, Options, Preprocessing, Size
 
 if TYPE_CHECKING:
@@ -37,7 +38,6 @@ _EXPORTED_NAME = "frozen_inference_graph"
 @dataclass(frozen=True, kw_only=True)
 class SsdModel(Model):
     format = "ssd"
-    default_generation = "trt6"
 
     frozen: FrozenGraph = field(repr=False, compare=False)
     outline: Outline = field(repr=False, compare=False)
@@ -142,7 +142,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         settings={"raw_outputs": options.raw_outputs}
         | ({"size": list(options.size)} if options.size else {}),
         preprocessing=PREPROCESSING,
-        layout=None if options.raw_outputs else "ssd",
+        head=head_for(None if options.raw_outputs else "ssd"),
         frozen=frozen,
         outline=find_outline(frozen),
         config=read_config(config) if config else PipelineConfig(),

@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 
 from orchestrator.formats.ssd.detector import Detector
+from orchestrator.formats.ssd.evaluator import Array
 from orchestrator.formats.ssd.layers import SsdLayer
 from orchestrator.formats.ssd.outline import Predictors
 from orchestrator.graph.builder import GraphBuilder
-from orchestrator.graph.graph import Array, Weight
+from orchestrator.graph.graph import Weight
 
 INPUT = "Input"
 

@@ -1,11 +1,11 @@
-"""Working out, on the host, the arithmetic that a PyTorch export does on shapes.
+"""Fixing a graph's input shapes, and folding the constants that follow from them.
 
-Each Resize reads its size through Shape, Gather, Mul and Concat nodes. With a static input those
-are constants, which TensorRT 7 needs them to be.
+In a PyTorch export each Resize reads its size through Shape, Gather, Mul and Concat nodes.
+TensorRT 7 needs that size to be a constant.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +17,40 @@ from onnx.reference import ReferenceEvaluator
 from orchestrator.errors import InputError
 from orchestrator.graph.graph import Graph, copy_of
 from orchestrator.graph.topology import attributes_of
+from orchestrator.graph.validation import ONNX_ERRORS
 
 _MAX_FOLDED_VALUES = 4096
 
 
+def fix_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
+    """Give the named inputs static shapes, and work out the outputs' where that is possible."""
+    if not shapes:
+        return graph
+    model = copy_of(graph.proto)
+    for value in model.graph.input:
+        if value.name in shapes:
+            for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
+                dim.dim_value = size
+    del model.graph.value_info[:]
+    fixed = replace(graph, proto=model)
+    try:
+        inferred = onnx.shape_inference.infer_shapes(fixed.outline(), data_prop=True)
+    except ONNX_ERRORS as error:
+        raise InputError(
+            f"The model cannot take these shapes: {error}", "Use those that it was exported for."
+        ) from error
+    del model.graph.output[:]
+    model.graph.output.extend(inferred.graph.output)
+    return fixed
+
+
 def fold_constants(graph: Graph, name: str) -> Graph:
     """The graph without the nodes whose values follow from its inputs' shapes."""
-    folder = _ConstantFolder(graph)
+    folding = _Folding(graph)
     kept = []
     for node in graph.proto.graph.node:
         try:
-            if not folder.fold(node):
+            if not folding.fold(node):
                 kept.append(node)
         except Exception as error:  # ONNX's evaluator lets numpy's errors through.
             raise InputError(
@@ -38,14 +61,14 @@ def fold_constants(graph: Graph, name: str) -> Graph:
     used = {source for node in kept for source in node.input}
     del model.graph.node[:], model.graph.initializer[:], model.graph.value_info[:]
     model.graph.node.extend(kept)
-    model.graph.initializer.extend(t for t in folder.constants.values() if t.name in used)
+    model.graph.initializer.extend(t for t in folding.constants.values() if t.name in used)
     for output in model.graph.output:
-        output.type.CopyFrom(folder.types.get(output.name, output.type))
+        output.type.CopyFrom(folding.types.get(output.name, output.type))
     weights = {key: weight for key, weight in graph.weights.items() if key in used}
     return replace(graph, proto=model, weights=weights)
 
 
-class _ConstantFolder:
+class _Folding:
     """Infers node by node, because each Resize's shape needs the values folded before it."""
 
     def __init__(self, graph: Graph) -> None:

@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, defs, helper, numpy_helper
 
+from orchestrator.arrays import Array
 from orchestrator.errors import Blocked
-from orchestrator.graph.graph import Array, Graph, Weight, copy_of
+from orchestrator.graph.graph import Graph, Weight, copy_of
 
 _LARGEST = float(np.finfo(np.float16).max)
 _SMALLEST = float(np.finfo(np.float16).smallest_subnormal)

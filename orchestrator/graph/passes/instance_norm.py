@@ -6,8 +6,9 @@ Before TensorRT 10 it runs as a plugin that needs cuDNN, and 7.1's parser reject
 import numpy as np
 import onnx
 
+from orchestrator.arrays import Array
 from orchestrator.graph.builder import GraphBuilder
-from orchestrator.graph.graph import Array, Graph, Shape
+from orchestrator.graph.graph import Graph, Shape
 from orchestrator.graph.passes.rewriting import constant_of, rewrite_nodes
 from orchestrator.graph.topology import attributes_of
 

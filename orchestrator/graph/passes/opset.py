@@ -1,39 +1,16 @@
-"""Fitting a user's graph to the shapes that were asked for and the opsets that a TensorRT reads."""
+"""Converting a graph to an opset that one TensorRT reads."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx
 from onnx import version_converter
 
 from orchestrator.capabilities import TensorRTCapabilities
-from orchestrator.errors import Blocked, InputError
-from orchestrator.graph.graph import Graph, copy_of
+from orchestrator.errors import Blocked
+from orchestrator.graph.graph import Graph
 from orchestrator.graph.passes.lowering import CannotLower, lower
 from orchestrator.graph.reading import ir_version_for
 from orchestrator.graph.validation import ONNX_ERRORS
-
-
-def fix_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """Give the named inputs static shapes, and work out the outputs' where that is possible."""
-    if not shapes:
-        return graph
-    model = copy_of(graph.proto)
-    for value in model.graph.input:
-        if value.name in shapes:
-            for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
-                dim.dim_value = size
-    del model.graph.value_info[:]
-    fixed = replace(graph, proto=model)
-    try:
-        inferred = onnx.shape_inference.infer_shapes(fixed.outline(), data_prop=True)
-    except ONNX_ERRORS as error:
-        raise InputError(
-            f"The model cannot take these shapes: {error}", "Use those that it was exported for."
-        ) from error
-    del model.graph.output[:]
-    model.graph.output.extend(inferred.graph.output)
-    return fixed
 
 
 def fit_opset(graph: Graph, tensorrt: TensorRTCapabilities, name: str) -> Graph:

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx
 
+from orchestrator.arrays import Array
 from orchestrator.graph.builder import GraphBuilder
-from orchestrator.graph.graph import Array, Graph, Shape
+from orchestrator.graph.graph import Graph, Shape
 from orchestrator.graph.passes.rewriting import constant_of, rewrite_nodes
 from orchestrator.graph.topology import attributes_of
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 import onnx
 from onnx import numpy_helper
 
+from orchestrator.arrays import Array
 from orchestrator.graph.builder import GraphBuilder
-from orchestrator.graph.graph import Array, Graph, Shape, copy_of, spec_of
+from orchestrator.graph.graph import Graph, Shape, copy_of, spec_of
 
 Rewrite = Callable[[GraphBuilder, onnx.NodeProto, Shape], None]
 """Builds a node's stand-ins, given the shape of its first input. Building nothing keeps it."""

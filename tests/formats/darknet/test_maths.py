@@ -11,7 +11,7 @@ from orchestrator.data.preprocessing import load_image, normalise
 from orchestrator.formats.darknet import network
 from orchestrator.formats.darknet.model import load
 from orchestrator.graph.reference import Reference
-from orchestrator.heads.detections import detect
+from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
 from tests.formats.darknet.interpreter import ACTIVATIONS, Interpreter, random_network
 from tests.support.darknet import OFFICIAL_CFGS, write_model, write_weights
@@ -113,7 +113,7 @@ def test_trained_weights_give_darknets_detections_on_photographs(name):
     for photograph, known in case["images"].items():
         picture = load_image(DATA / "images" / photograph, model.preprocessing, (3, *size[::-1]))
         rows = rows_of(model.reference(), [normalise(picture.pixels, model.preprocessing)])
-        found = detect(rows[0], "darknet", size)
+        found = head_for("darknet").detect(rows[0], size)
         assert list(found.classes) == [row["class_id"] for row in known["darknet"]]
         assert found.scores == pytest.approx([row["score"] for row in known["darknet"]], abs=1e-3)
 

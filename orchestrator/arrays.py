@@ -1,0 +1,25 @@
+"""numpy for modules that a cached build imports, and the names of its types.
+
+Importing numpy would be a fifth of a cached build's time, so `np` loads it on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Array", "Tensors", "np"]
+
+
+class _LazyNumpy:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module("numpy"), name)
+
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+else:
+    np, Array = _LazyNumpy(), Any
+
+Tensors = dict[str, Array]

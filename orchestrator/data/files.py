@@ -1,0 +1,65 @@
+"""Finding and hashing image files, and reading class names. None of it needs numpy or OpenCV."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from orchestrator.errors import InputError
+from orchestrator.files import Digest
+from orchestrator.text import read_text
+from orchestrator.values import digest_of
+
+SUFFIXES = (".jpg", ".jpeg", ".png")
+
+Listing = Callable[[Path], list[Path]]
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The JPEG and PNG files at any depth, hidden ones aside, in the same order everywhere."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder.", "Name a folder of JPEG or PNG files.")
+    found = [path for path in _files_in(folder) if path.suffix.lower() in SUFFIXES]
+    if not found:
+        raise InputError(f"{folder} holds no JPEG or PNG file.", "Name a folder of pictures.")
+    return sorted(found, key=lambda path: path.relative_to(folder).parts)
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """Linked folders are entered too, each once. A broken link stays, so that it is reported."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in files if not name.startswith("."))
+        yield from (path for path in paths if path.is_file() or not path.exists())
+
+
+def read_names(path: Path) -> tuple[str, ...]:
+    if not (text := read_text(path).strip()):
+        raise InputError(f"{path} is empty.", "Write one name a line.")
+    return tuple(line.strip() for line in text.split("\n"))
+
+
+def label_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*.[tT][xX][tT]") if path.is_file())
+
+
+def content_digest(path: Path, digest: Digest, listing: Listing = list_images) -> str:
+    """Hash a file, or the files that `listing` finds in a folder, wherever the folder is."""
+    if path.is_dir():
+        files = listing(path)
+        return digest_of([(str(f.relative_to(path)), _if_readable(f, digest)) for f in files])
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.", "Check the path.")
+    return digest(path)
+
+
+def _if_readable(path: Path, digest: Digest) -> str:
+    """An image that cannot be opened is reported and left out later, so it is no error here."""
+    try:
+        return digest(path) if path.is_file() else "unreadable"
+    except (OSError, InputError):
+        return "unreadable"
