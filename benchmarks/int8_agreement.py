@@ -25,9 +25,9 @@ from orchestrator.formats.lookup import find_models
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import Topology
 from orchestrator.options import Generation, Options
-from orchestrator.quantisation.attempts import Int8Build
 from orchestrator.quantisation.dataset import read_dataset
 from orchestrator.quantisation.layers import find_layers, needed_scales
+from orchestrator.quantisation.quantiser import Quantiser
 from orchestrator.quantisation.ranges import measure_scales
 from orchestrator.quantisation.simulation import Simulation
 
@@ -50,7 +50,7 @@ def compare(model: Model, options: Options, generation: Generation, scratch: Pat
         oldest_capabilities(generation), options.model_copy(update={"route": "onnx"})
     )
     started = time.perf_counter()
-    build = Int8Build(model, route, options, model.graph(route), folder=scratch, scratch=scratch)
+    build = Quantiser(model, route, options, model.graph(route), folder=scratch, scratch=scratch)
     pinned = build.first_attempt().fp16_layers
     seconds = time.perf_counter() - started
 
@@ -87,10 +87,10 @@ def main() -> None:
         if arguments.crops:
             write_crops(pictures, pictures := scratch / "crops", arguments.crops)
         given = Options(calib=pictures, labels=arguments.labels, max_drop=arguments.max_drop)
-        selection = find_models(arguments.model, given, load_config())
-        for model in selection.models:
+        model_set = find_models(arguments.model, given, load_config())
+        for model in model_set.models:
             for generation in ("trt8", "rtx"):
-                compare(model, selection.options, generation, scratch)
+                compare(model, model_set.options, generation, scratch)
 
 
 if __name__ == "__main__":

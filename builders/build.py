@@ -104,7 +104,7 @@ class _Build:
         ]
 
     def _max_batch(self) -> int:
-        if "max_batch" in self._spec["source"]:
+        if self._spec["source"].get("max_batch"):
             return int(self._spec["source"]["max_batch"])
         # The parser has dropped an ONNX model's batch axis, but a feed still has it.
         feeds = self._spec.get("feeds")

@@ -14,7 +14,7 @@ from orchestrator.config.load import load_config
 from orchestrator.config.validation import validate
 from orchestrator.errors import InputError, suggest
 from orchestrator.events import Listener, Reporter
-from orchestrator.options import Options
+from orchestrator.options import Options, flag_of
 from orchestrator.prompts import Prompter
 
 if TYPE_CHECKING:
@@ -74,11 +74,11 @@ def convert(
     **options: Any,
 ) -> list[Path]:
     """Write a model as ONNX, and return the files written."""
-    from orchestrator.building.onnx_output import write_onnx
+    from orchestrator.building.conversion import write_onnx
     from orchestrator.formats.lookup import find_models
 
     chosen = _options({**options, "precision": precision})
-    selection = find_models(model, chosen, load_config(_path(config)), _folders(models_dir))
+    model_set = find_models(model, chosen, load_config(_path(config)), _folders(models_dir))
     if Path(out).suffix.lower() != ".onnx" and not Path(out).is_dir():
         raise InputError(
             f"convert writes ONNX, so it cannot write {out}.",
@@ -88,7 +88,7 @@ def convert(
         raise InputError(
             "--calib does nothing without --precision int8.", "Add it, or drop --calib."
         )
-    return write_onnx(selection, Path(out))
+    return write_onnx(model_set, Path(out))
 
 
 def check(
@@ -193,7 +193,7 @@ def _context(
 
 def _options(values: dict[str, Any]) -> Options:
     given = {key: value for key, value in values.items() if value is not None}
-    return validate(Options, given, lambda key: f"--{key.partition('.')[0].replace('_', '-')}")
+    return validate(Options, given, lambda key: flag_of(key.partition(".")[0]))
 
 
 def _several(value: Any) -> list[Any]:

@@ -1,6 +1,9 @@
 """The core reports what it does as events; the terminal and other listeners render them."""
 
-from collections.abc import Callable
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -56,3 +59,40 @@ class Reporter:
 
 
 SILENT = Reporter()
+
+
+class BuildLog:
+    """Reports one build's stages and warnings, and keeps them for its manifest."""
+
+    def __init__(self, reporter: Reporter, warnings: Iterable[str] = ()) -> None:
+        """`warnings` are those that the user has been given already."""
+        self.reporter = reporter
+        self._started = time.monotonic()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self.warnings = list(warnings)
+
+    @property
+    def timings(self) -> dict[str, float]:
+        seconds = {**self._seconds, "total": time.monotonic() - self._started}
+        return {stage: round(value, 3) for stage, value in seconds.items()}
+
+    def spent(self, stage: str, seconds: float) -> None:
+        self._seconds[stage] += seconds
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self.reporter.stage(name)
+        with self.timing(name):
+            yield
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        """Count the block's time towards a stage, without announcing one."""
+        started = time.monotonic()
+        yield
+        self.spent(name, time.monotonic() - started)
+
+    def warn(self, *texts: str) -> None:
+        for text in texts:
+            self.warnings.append(text)
+            self.reporter.warn(text)

@@ -1,6 +1,11 @@
-"""What a user can say about a model and a build, spelt as the flags are."""
+"""Every build option, each declared once.
+
+A field of `Options` gives the flag, the key in orchestrate.toml, the Python keyword, the row in the
+reference and the option's part in the build key.
+"""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -13,7 +18,7 @@ Generation = Literal["trt5", "trt6", "trt7", "trt8", "trt10", "trt11", "rtx"]
 RunnerName = Literal["docker", "native"]
 RouteName = Literal["native", "onnx"]
 Decode = Literal["graph", "plugin"]
-Layout = Literal["darknet", "yolov5", "yolov8", "ssd", "classes"]
+Layout = Literal["darknet", "yolov5", "yolov8", "ssd", "classes"]  # Each is a module of heads/.
 Preset = Literal["yolov5", "yolov8", "imagenet"]
 TacticSource = Literal["cublas", "cublas_lt", "cudnn", "edge_mask_convolutions", "jit_convolutions"]
 
@@ -92,42 +97,135 @@ class Preprocessing(Setting):
     crop_fraction: float = Field(0.875, ge=0.1, le=1, description="The centre that `crop` keeps.")
 
 
+@dataclass(frozen=True)
+class Option:
+    """How a field of `Options` is offered and used."""
+
+    help: str
+    metavar: str | None = None
+    """By default, the choices."""
+    flag: bool = True
+    """False for one that only orchestrate.toml and Python can set."""
+    convert: bool = False
+    """Whether `convert` has the flag. `build` and `check` have them all."""
+    key: Literal["value", "content", "indirect", "never"] = "value"
+    """What the build key takes: the value, the file's hash, what the model or the strategy makes
+    of it, or nothing."""
+    int8_only: bool = False
+    to_builder: bool = False
+    """Whether job.json has it, under the same name."""
+
+
 class ModelOptions(Setting):
     """What decides the network, whatever it is built for."""
 
-    weights: Path | None = None
-    size: Annotated[Size, BeforeValidator(parse_size)] | None = None
-    batch: int | None = Field(None, ge=1, le=MAX_BATCH)
-    shape: Annotated[dict[str, ShapeRange], BeforeValidator(_parse_shapes)] = {}
-    preset: Preset | None = None
-    preprocessing: Preprocessing | None = Field(None, description="A table; see below.")
-    layout: Layout | None = Field(None, description="How to read the first output.")
-    names: Path | None = Field(None, description="Class names, one a line.")
-    pipeline_config: Path | None = None
-    raw_outputs: bool = False
+    weights: Annotated[
+        Path | None,
+        Option(
+            "The weights, if not beside the model's file.", "FILE", convert=True, key="indirect"
+        ),
+    ] = None
+    size: Annotated[
+        Annotated[Size, BeforeValidator(parse_size)] | None,
+        Option("The input size, width first.", "WxH", convert=True, key="indirect"),
+    ] = None
+    batch: Annotated[int | None, Option("The batch size.", "N", convert=True, key="indirect")] = (
+        Field(None, ge=1, le=MAX_BATCH)
+    )
+    shape: Annotated[
+        dict[str, ShapeRange],
+        BeforeValidator(_parse_shapes),
+        Option(
+            "A dynamic ONNX input's range, as in x=1x3:4x3:8x3. Repeatable.",
+            "NAME=MIN:OPT:MAX",
+            convert=True,
+            key="indirect",
+        ),
+    ] = {}
+    preset: Annotated[
+        Preset | None, Option("An ONNX model's preprocessing and output layout.", convert=True)
+    ] = None
+    preprocessing: Annotated[Preprocessing | None, Option("A table; see below.", flag=False)] = None
+    layout: Annotated[Layout | None, Option("How to read the first output.", flag=False)] = None
+    names: Annotated[
+        Path | None, Option("Class names, one a line, for the manifest.", "FILE", key="content")
+    ] = None
+    pipeline_config: Annotated[
+        Path | None, Option("An SSD's pipeline config.", "FILE", convert=True, key="indirect")
+    ] = None
+    raw_outputs: Annotated[
+        bool, Option("End an SSD at its boxes and scores, with no NMS.", convert=True)
+    ] = False
 
 
 class Options(ModelOptions):
     """Everything that can be chosen for one build."""
 
-    precision: Precision = "fp16"
-    dla: int | None = Field(None, ge=0, strict=True)  # Or else `false` would be core 0.
-    dla_strict: bool = False
-    calib: Path | None = None
-    samples: Path | None = None
-    labels: Path | None = None
-    max_drop: float = Field(1.0, ge=0, le=100, description="The INT8 budget, in mAP points.")
-    route: RouteName | None = None
-    decode: Decode | None = None
-    generation: Generation | None = None
-    image: str | None = None
-    runner: RunnerName | None = None
-    via: str | None = Field(None, description="The x86 Docker host that makes UFF files.")
-    workspace: int | None = Field(None, ge=1, description="In MiB.")
-    optimization_level: int | None = Field(None, ge=0, le=5)
-    tactic_sources: Annotated[tuple[TacticSource, ...], BeforeValidator(_parse_sources)] | None = (
-        None
+    precision: Annotated[Precision, Option("The precision; fp16 by default.", to_builder=True)] = (
+        "fp16"
     )
+    # Strict, or else `false` would be core 0.
+    dla: Annotated[int | None, Option("Build for this DLA core.", "N")] = Field(
+        None, ge=0, strict=True
+    )
+    dla_strict: Annotated[bool, Option("Fail rather than let layers fall back to the GPU.")] = False
+    calib: Annotated[
+        Path | None,
+        Option(
+            "Images or a cache to calibrate INT8 with.",
+            "DIR|CACHE",
+            convert=True,
+            key="indirect",
+            int8_only=True,
+        ),
+    ] = None
+    samples: Annotated[
+        Path | None, Option("Images to compare detections on.", "DIR", key="indirect")
+    ] = None
+    labels: Annotated[
+        Path | None,
+        Option(
+            "Darknet or COCO labels, to measure INT8 by mAP.",
+            "PATH",
+            key="indirect",
+            int8_only=True,
+        ),
+    ] = None
+    max_drop: Annotated[
+        float, Option("The accuracy that INT8 may cost; 1 by default.", "POINTS", int8_only=True)
+    ] = Field(1.0, ge=0, le=100)
+    route: Annotated[RouteName | None, Option("TensorRT's Caffe or UFF parser, or ONNX.")] = None
+    decode: Annotated[Decode | None, Option("How YOLO's boxes are decoded.")] = None
+    generation: Annotated[
+        Generation | None,
+        Option("trt5, trt6, trt7, trt8, trt10, trt11 or rtx.", "NAME", convert=True),
+    ] = None
+    image: Annotated[str | None, Option("Build in this container image of your own.", "REF")] = None
+    runner: Annotated[RunnerName | None, Option("Docker where it is usable, by default.")] = None
+    via: Annotated[
+        str | None, Option("The x86 Docker host that turns an SSD into UFF.", "HOST", key="never")
+    ] = None
+    workspace: Annotated[
+        int | None, Option("TensorRT's workspace; sized to the GPU by default.", "MIB")
+    ] = Field(None, ge=1)
+    optimization_level: Annotated[
+        int | None, Option("Build time against speed, from 8.6.", "0-5", to_builder=True)
+    ] = Field(None, ge=0, le=5)
+    tactic_sources: Annotated[
+        Annotated[tuple[TacticSource, ...], BeforeValidator(_parse_sources)] | None,
+        Option(
+            "The only tactic sources to use, such as cublas,cudnn, or none.",
+            "LIST",
+            to_builder=True,
+        ),
+    ] = None
 
 
-PATH_OPTIONS = ("weights", "names", "pipeline_config", "calib", "samples", "labels")
+OPTIONS: dict[str, Option] = {
+    name: next(item for item in field.metadata if isinstance(item, Option))
+    for name, field in Options.model_fields.items()
+}
+
+
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"

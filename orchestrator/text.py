@@ -16,6 +16,7 @@ else:
 MAX_TEXT_BYTES = 16 << 20
 MAX_TOML_BYTES = 4 << 20
 MAX_KEY_PARTS = 16
+MAX_LINE_CHARACTERS = 400
 
 # tomllib's time and memory grow with the square of a dotted key's length.
 _KEY_PART = r"""[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\."""
@@ -95,3 +96,7 @@ def format_duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest:02d} s"
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.replace("\0", " ").split()))[:MAX_LINE_CHARACTERS]

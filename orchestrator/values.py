@@ -3,10 +3,15 @@
 import hashlib
 import json
 import re
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+from orchestrator.text import one_line
 
 Version = tuple[int, ...]
+Text = Annotated[str, AfterValidator(one_line)]
+"""Text from a device, made short and safe to print."""
 
 
 class Setting(BaseModel):

@@ -13,12 +13,12 @@ from typing import Any
 
 from examples.shapes.generate import write_pictures
 from orchestrator import Manifest, read_manifest
-from orchestrator.building import checks
 from orchestrator.building.context import Context
-from orchestrator.building.jobs import JobResult
+from orchestrator.building.jobs import JobResult, run_engine
 from orchestrator.config.load import load_config
 from orchestrator.options import Options
 from orchestrator.platforms.environment import choose_environment
+from orchestrator.remote.runners import runner_for
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.remote.transports.connections import Connections
 from orchestrator.verification.verifier import Verifier
@@ -112,8 +112,8 @@ class Bench:
             files = [built.engine.with_name(file.file) for file in built.manifest.delivered]
             with context.store.scratch() as scratch:
                 feeds = verifier.write_feeds(scratch)
-                finished = checks.run_engine(
-                    files, None, feeds, target, environment, context, scratch
+                finished = run_engine(
+                    files, None, feeds, runner_for(target, environment), context, scratch
                 )
                 expect(not finished.failure, str(finished.failure))
                 yield finished

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.hardware.bench import Bench, NotRun, Wrong, expect
-from orchestrator.building import checks
 from orchestrator.formats.darknet.model import load
 from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
+from orchestrator.verification.feeds import read_outputs
 from orchestrator.verification.verifier import Verifier
 from tests.support.caffe import write_googlenet
 from tests.support.darknet import write_weights
@@ -88,7 +88,7 @@ def wrong_decode(bench: Bench) -> Figures:
     other.write_text("\n".join(lines))
     verifier = Verifier(load(other, Options(weights=SHAPES.with_suffix(".weights"))), samples)
     with bench.running(built, verifier) as finished:
-        verdicts = checks.judge(finished, verifier, "fp16")
+        verdicts = verifier.judge(finished.folder, finished.result, "fp16")
     failed = [name for name, check in verdicts.items() if check.status == "failed"]
     expect(failed == ["accuracy", "detections"], f"the failed checks are {failed}")
     return {"failed_checks": failed}
@@ -100,7 +100,7 @@ def yolo_fastest(bench: Bench) -> Figures:
     shutil.copyfile(data("expected/dog-320x320.png"), samples / "dog.png")
     [built] = bench.build(cfg, "--samples", samples)
     with bench.running(built, Verifier(load(cfg, Options()), samples)) as finished:
-        rows = next(checks.outputs_of(finished, 1, 1))["detections"]
+        rows = read_outputs(finished.folder, 1)["detections"]
     darknet_rows = np.load(data("expected/yolo-fastest-1.1-320.dog.rows.npy"))
     ours, theirs = (head_for("darknet").detect(r, Size(320, 320)) for r in (rows, darknet_rows))
     ours, theirs = (d.select(np.lexsort((d.boxes[:, 0], d.classes))) for d in (ours, theirs))

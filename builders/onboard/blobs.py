@@ -47,7 +47,7 @@ def find_missing(work: WorkFolder, files: Iterable[Dict[str, Any]]) -> Dict[str,
 def check(request: Dict[str, Any]) -> Dict[str, Any]:
     work = WorkFolder(request["root"])
     work.create()
-    with work.held():
+    with work.exclusive():
         missing = find_missing(work, request["files"])
         if missing:
             prune(work, request["cache_bytes"])

@@ -34,7 +34,7 @@ def main(request: Dict[str, Any]) -> None:
         elif not ended:
             time.sleep(POLL_SECONDS)
         else:
-            with work.held():
+            with work.exclusive():
                 status = job.status()
             if status["state"] == state:  # Or another client has just started it afresh.
                 _send({"state": state, "position": [events_at, log_at], "final": status})

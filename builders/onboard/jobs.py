@@ -15,20 +15,20 @@ SECONDS_TO_CANCEL = 20
 Message = Dict[str, Any]
 
 
-def places(request: Message) -> Message:
+def mounts(request: Message) -> Message:
     work = WorkFolder(request["root"])
     work.create()
     locks = os.path.abspath(create_lock_folder())
-    return {"cache": work.cache, "locks": locks, "uid": os.getuid(), "gid": os.getgid()}
+    return {"cache": work.cache, "locks": locks}
 
 
 def prepare(request: Message) -> Message:
     """Make the job's folder unless there is one to attach to, or say which blobs it lacks."""
-    where = places(request)
+    where = mounts(request)
     work = WorkFolder(request["root"])
     job = work.job(request["id"])
     missing = {}  # type: Dict[str, int]
-    with work.held():
+    with work.exclusive():
         rebooted = job.status(log_bytes=0)["rebooted"]
         if _needs_new_folder(job, request["fresh"]):
             missing = blobs.find_missing(work, [request["code"], *request["inputs"].values()])
@@ -38,12 +38,12 @@ def prepare(request: Message) -> Message:
                 _assemble(work, job, request, where)
         elif os.path.exists(job.collected):
             os.unlink(job.collected)
-        return {"status": job.status(), "missing": missing, "places": where, "rebooted": rebooted}
+        return {"status": job.status(), "missing": missing, "mounts": where, "rebooted": rebooted}
 
 
 def status(request: Message) -> Message:
     work = WorkFolder(request["root"])
-    with work.held():
+    with work.exclusive():
         return work.job(request["id"]).status()
 
 
@@ -72,18 +72,18 @@ def cancel(request: Message) -> Message:
 def outputs(request: Message) -> Message:
     work = WorkFolder(request["root"])
     job = work.job(request["id"])
-    with work.held():
+    with work.exclusive():
         found = job.status()
         paths = [] if found["state"] in ("prepared", *ACTIVE) else job.outputs()
         files = {os.path.relpath(path, job.out): blobs.adopt(work, path) for path in paths}
     return {"status": found, "files": files}
 
 
-def release(request: Message) -> Message:
+def mark_collected(request: Message) -> Message:
     """Mark an ended job as collected. Pruning deletes it later, when others too are done."""
     work = WorkFolder(request["root"])
     job = work.job(request["id"])
-    with work.held():
+    with work.exclusive():
         if job.state() in ("succeeded", "failed", "lost"):
             disk.touch(job.collected)
             prune(work, request["cache_bytes"])
@@ -93,7 +93,7 @@ def release(request: Message) -> Message:
 def _needs_new_folder(job: JobFolder, fresh: bool) -> bool:
     state = job.state()
     if state == "prepared":  # A power cut may have come before its files reached the disk.
-        return bool(disk.read_json(job.order)["boot_id"] != boot_id())
+        return bool(disk.read_json(job.settings)["boot_id"] != boot_id())
     return state in ("absent", "failed", "lost") or (state == "succeeded" and fresh)
 
 
@@ -110,8 +110,8 @@ def _assemble(work: WorkFolder, job: JobFolder, request: Message, where: Message
             os.makedirs(os.path.dirname(path), exist_ok=True)
             disk.link_or_copy(work.blob(file["sha256"]), path)
         disk.write_json(os.path.join(draft.path, "job.json"), request["spec"])
-        order = dict(request["order"], created=time.time(), boot_id=boot_id())
-        disk.write_json(draft.order, dict(order, cache=where["cache"], locks=where["locks"]))
+        settings = dict(request["settings"], created=time.time(), boot_id=boot_id())
+        disk.write_json(draft.settings, dict(settings, cache=where["cache"], locks=where["locks"]))
         discard(work, job.path)
         os.rename(draft.path, job.path)
     finally:

@@ -35,7 +35,7 @@ class JobFolder:
         self.out = os.path.join(path, "out")
         self.events = os.path.join(path, "events.jsonl")
         self.records = os.path.join(path, ".job")
-        self.order = os.path.join(self.records, "order.json")
+        self.settings = os.path.join(self.records, "order.json")
         self.progress = os.path.join(self.records, "progress.json")
         self.exit = os.path.join(self.records, "exit.json")
         self.log = os.path.join(self.records, "log")
@@ -53,13 +53,13 @@ class JobFolder:
             return "succeeded" if ending["code"] == 0 else "failed"
         if progress:
             return str(progress["state"]) if alive else "lost"
-        if read_json(self.order):
+        if read_json(self.settings):
             return "prepared"
         return "absent"
 
     def status(self, log_bytes: int = LOG_TAIL_BYTES) -> Dict[str, Any]:
         state = self.state()
-        order = read_json(self.order) or {}
+        settings = read_json(self.settings) or {}
         progress = read_json(self.progress) or {}
         code = (read_json(self.exit) or {}).get("code")
         went_wrong = state in ("failed", "lost")
@@ -68,9 +68,9 @@ class JobFolder:
             "id": self.id,
             "state": state,
             "folder": self.path,
-            "title": order.get("title", ""),
-            "ticket": order.get("ticket", {}),
-            "created": order.get("created"),
+            "title": settings.get("title", ""),
+            "ticket": settings.get("ticket", {}),
+            "created": settings.get("created"),
             "exit_code": code,
             "cancelled": went_wrong and os.path.exists(self.cancel),
             "disk_full": went_wrong
@@ -112,7 +112,7 @@ class WorkFolder:
             os.makedirs(folder, exist_ok=True)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Keep other clients from replacing or pruning anything for the length of the block."""
         if not os.path.isdir(self.jobs):
             yield

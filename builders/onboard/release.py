@@ -1,6 +1,6 @@
 """The job that changes a deployment. It needs no client to finish, or to undo, what it began.
 
-It reads its order from job.json and the user's commands from ORCHESTRATE_COMMANDS. Its last line
+It reads what to do from job.json and the user's commands from ORCHESTRATE_COMMANDS. Its last line
 of output is the outcome.
 """
 
@@ -24,19 +24,19 @@ MAX_HOLDS = 100
 
 
 class ReleaseStep:
-    def __init__(self, order: Json) -> None:
-        self.order = order
-        self.deployment = DeploymentFolder(order["path"])
-        self.application = Application(self.deployment, order)
+    def __init__(self, spec: Json) -> None:
+        self.spec, self.change = spec, spec["change"]
+        self.deployment = DeploymentFolder(spec["path"])
+        self.application = Application(self.deployment, spec)
         self.warnings = []  # type: List[str]
 
     def run(self) -> None:
         actions = {"install": self.install, "rollback": self.roll_back, "pause": self.pause}
-        with self._alone():
+        with self._locked():
             try:
-                self._settle()
-                if self.order["action"] in actions:
-                    actions[self.order["action"]]()
+                self._recover()
+                if self.spec["action"] in actions:
+                    actions[self.spec["action"]]()
             finally:
                 disk.delete(self.deployment.incoming)
                 failure = self.deployment.state()["stopped"] and self.application.restart()
@@ -45,23 +45,23 @@ class ReleaseStep:
 
     def install(self) -> None:
         self._require_as_seen()
-        deployment, wanted = self.deployment, self.order["release"]
+        deployment, release = self.deployment, self.change["release"]
         number = max([deployment.state()["last_release"], *map(int, deployment.names())]) + 1
         name, previous = "{:06d}".format(number), deployment.current()
         live = deployment.release(previous)
-        if live and live["id"] == wanted["id"]:  # A repair: nobody wants the damaged one back.
+        if live and live["id"] == release["id"]:  # A repair: nobody wants the damaged one back.
             previous = live["previous"]
-        record = dict(wanted, format=FORMAT, created=now(), by=self.order["by"], previous=previous)
+        record = dict(release, format=FORMAT, created=now(), by=self.spec["by"], previous=previous)
         announce("copying")
-        assemble(deployment, record, self.order["files"])
-        self._load(deployment.incoming, wanted["engines"], None)
+        assemble(deployment, record, self.change["files"])
+        self._load(deployment.incoming, None)
         os.rename(deployment.incoming, deployment.folder(name))
         sync_folder(deployment.releases)
         self._switch(name, last_release=number)
 
     def roll_back(self) -> None:
         self._require_as_seen()
-        name = self.order["to"]
+        name = self.change["to"]
         record = self.deployment.release(name)
         announce("hashing")
         altered = self.deployment.altered(name, rehash=True)
@@ -69,7 +69,7 @@ class ReleaseStep:
             damaged = ", ".join(altered) or "its record"
             raise Refusal("blocked", "release {} is damaged: {}".format(name, damaged))
         try:
-            self._load(self.deployment.folder(name), record["engines"], name)
+            self._load(self.deployment.folder(name), name)
         except Refusal as refusal:
             status = "blocked" if refusal.status == "rejected" else refusal.status
             raise Refusal(status, refusal.reason, refusal.remedy) from None
@@ -78,11 +78,11 @@ class ReleaseStep:
     def pause(self) -> None:
         if release_lease.await_client():
             self.application.stop()
-            self.deployment.note("stopped", self.deployment.current(), self.order["by"], "to build")
+            self.deployment.note("stopped", self.deployment.current(), self.spec["by"], "to build")
             release_lease.outlast_builds()
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         """The kernel drops the lock with its holder, so a dead one blocks nobody."""
         os.makedirs(self.deployment.root, exist_ok=True)
         give_up = time.monotonic() + SECONDS_FOR_LOCK
@@ -96,36 +96,37 @@ class ReleaseStep:
             yield
 
     def _require_as_seen(self) -> None:
-        if self.deployment.state()["revision"] != self.order["revision"]:
+        if self.deployment.state()["revision"] != self.spec["revision"]:
             raise Refusal("overtaken", "another operator changed it in the meantime")
 
-    def _load(self, folder: str, engines: Json, name: Optional[str]) -> None:
+    def _load(self, folder: str, name: Optional[str]) -> None:
         try:
-            self.application.load(folder, engines)
+            self.application.load(folder)
         except Refusal as refusal:
             if refusal.status == "rejected":
-                self.deployment.note("refused", name, self.order["by"], refusal.reason)
+                self.deployment.note("refused", name, self.spec["by"], refusal.reason)
             raise
 
     def _switch(self, name: str, **changes: int) -> None:
-        pending = {key: self.order[key] for key in ("action", "by", "detail", "lifts")}
+        pending = {key: self.spec[key] for key in ("action", "by")}
+        pending.update(detail=self.change["detail"], lifts=self.change["lifts"])
         pending.update(old=self.deployment.current(), new=name, failure=None)
         self.deployment.save(pending=pending, **changes)
         announce("switching")
         self.deployment.point_at(name)
-        self._judge(pending)
+        self._restart_and_check(pending)
 
-    def _settle(self) -> None:
+    def _recover(self) -> None:
         """Finish a switch that a power cut or a kill left without a verdict."""
         pending = self.deployment.state()["pending"]
         if pending and pending["failure"]:
             self._reject(pending)
         elif pending and self.deployment.current() == pending["new"]:
-            self._judge(pending)
+            self._restart_and_check(pending)
         elif pending:
             self._abandon(pending)
 
-    def _judge(self, pending: Json) -> None:
+    def _restart_and_check(self, pending: Json) -> None:
         try:
             failure = self.application.restart() or self.application.check_health()
         except BaseException:
@@ -139,17 +140,19 @@ class ReleaseStep:
             holds += self._hold(pending["old"], pending["new"], pending["by"], rolled_back=True)
         event = "rolled back" if pending["action"] == "rollback" else "installed"
         self._close(pending, event, pending["detail"], holds)
-        self.deployment.prune(self.order["keep"])
+        self.deployment.prune(self.spec["keep"])
 
     def _reject(self, pending: Json) -> None:
         with suppress(OSError):
             self.deployment.save(pending=pending)
         announce("switching back")
         self.deployment.point_at(pending["old"])
-        relapse = self.application.restart() or (pending["old"] and self.application.check_health())
+        still_failing = self.application.restart() or (
+            pending["old"] and self.application.check_health()
+        )
         ending = "back on release {}".format(pending["old"]) if pending["old"] else "none is live"
-        if relapse and pending["old"]:
-            ending += ", where " + relapse
+        if still_failing and pending["old"]:
+            ending += ", where " + still_failing
         holds = self._hold(pending["new"], pending["old"], pending["by"], rolled_back=False)
         self._close(pending, "failed", pending["failure"], self.deployment.state()["holds"] + holds)
         self._drop_new(pending)

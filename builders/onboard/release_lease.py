@@ -15,8 +15,8 @@ SECONDS_OF_SILENCE = 60
 POLL_SECONDS = 0.1
 
 
-def hold(request: Json) -> Json:
-    """Hold the lease for as long as the client keeps sending."""
+def keep_alive(request: Json) -> Json:
+    """Keep the lease for as long as the client keeps sending."""
     with disk.locked(os.path.join(request["folder"], LEASE)):
         while select.select([sys.stdin], [], [], SECONDS_OF_SILENCE)[0] and os.read(0, 4096):
             pass
@@ -51,4 +51,4 @@ def outlast_builds() -> None:
 
 
 def _uses_gpu(job: JobFolder) -> bool:
-    return job.state() in ACTIVE and bool((disk.read_json(job.order) or {}).get("slots"))
+    return job.state() in ACTIVE and bool((disk.read_json(job.settings) or {}).get("slots"))

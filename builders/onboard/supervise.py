@@ -29,7 +29,7 @@ def supervise(job: JobFolder) -> int:
             return 0
         with locked(job.alive), open(job.log, "ab", buffering=0) as log:
             try:
-                code = _run(job, read_json(job.order), log)
+                code = _run(job, read_json(job.settings), log)
             except OSError as error:
                 log.write("{}\n".format(error).encode("utf-8", "replace"))
                 code = CANNOT_RUN
@@ -38,21 +38,24 @@ def supervise(job: JobFolder) -> int:
             return code
 
 
-def _run(job: JobFolder, order: Dict[str, Any], log: IO[bytes]) -> int:
+def _run(job: JobFolder, settings: Dict[str, Any], log: IO[bytes]) -> int:
     # The slot's descriptor stays open until this process ends.
-    if order["slots"] and take_slot(order["locks"], order["slots"]) is None:
+    if settings["slots"] and take_slot(settings["locks"], settings["slots"]) is None:
         write_json(job.progress, {"state": "queued", "boot_id": boot_id()})
-        while not os.path.exists(job.cancel) and take_slot(order["locks"], order["slots"]) is None:
+        while (
+            not os.path.exists(job.cancel)
+            and take_slot(settings["locks"], settings["slots"]) is None
+        ):
             time.sleep(POLL_SECONDS)
     if os.path.exists(job.cancel):
         return TERMINATED
     write_json(job.progress, {"state": "running", "boot_id": boot_id()})
     command = subprocess.Popen(
-        [sys.executable if word == "{python}" else word for word in order["command"]],
+        [sys.executable if word == "{python}" else word for word in settings["command"]],
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
-        env=dict(os.environ, ORCHESTRATE_CACHE=order["cache"], PYTHONUNBUFFERED="1"),
+        env=dict(os.environ, ORCHESTRATE_CACHE=settings["cache"], PYTHONUNBUFFERED="1"),
         start_new_session=True,
         preexec_fn=_die_with_supervisor if sys.platform == "linux" else None,
     )

@@ -1,14 +1,17 @@
 """What one command's builds share."""
 
+import errno
 import re
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 from orchestrator.config.load import Config
-from orchestrator.errors import InputError
+from orchestrator.errors import BuildFailed, InputError
 from orchestrator.events import SILENT, Reporter
 from orchestrator.locations import PACKAGE
 from orchestrator.platforms.facts import Target
@@ -35,7 +38,7 @@ class Context:
     reporter: Reporter = SILENT
     store: Store = field(default_factory=Store)
     force: bool = False
-    """Build even what the store holds, and replace any file."""
+    """Build even what the store has, and replace any file."""
     detach: bool = False
     bandwidth: Bandwidth | None = None
     command: Command = field(default_factory=current_command)
@@ -47,7 +50,7 @@ class Context:
         return replace(self, reporter=self.reporter.about(subject))
 
     def waiting(self) -> "Context":
-        """For the short steps around a build, which `--detach` does not leave behind."""
+        """The context without `--detach`, for the short jobs around a build."""
         return replace(self, detach=False)
 
     @property
@@ -56,7 +59,7 @@ class Context:
         return f"cd {shlex.quote(self.command.folder)} && {shlex.join(argv)}"
 
     def left_running(self) -> str:
-        """What to tell a user who interrupts."""
+        """The message for Ctrl-C, which names the jobs that go on."""
         return "".join(
             f"\nJob {job} is still running. Run the same command to attach to it, or stop it "
             f"with: orchestrate jobs cancel {job} --target {shlex.quote(target)}"
@@ -71,3 +74,26 @@ def one_target(name: str, flag: str, context: Context) -> Target:
     if isinstance(target, UnavailableTarget):
         raise target.error
     return target
+
+
+@contextmanager
+def local_file_errors(folder: Path) -> Iterator[None]:
+    """Turn this machine's file errors into the failure of one build or device, not of all.
+
+    `folder` is where the block writes, since a failed write does not name its file.
+    """
+    try:
+        yield
+    except BrokenPipeError:  # That is the command's own output.
+        raise
+    except OSError as error:
+        place = Path(str(error.filename2 or error.filename or folder))
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise BuildFailed(
+                f"The disk of {folder if place.is_relative_to(folder) else place} is full.",
+                "Free some space (`orchestrate engines prune`), and run the same command again.",
+            ) from error
+        raise BuildFailed(
+            f"{place}: {error.strerror or error}.",
+            "Check the path and its mode, and run the same command again.",
+        ) from error

@@ -1,5 +1,6 @@
-"""`check`: are the inputs sound? It reads everything and changes nothing."""
+"""`check` and `--dry-run`: are the inputs sound? They read everything and change nothing."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from orchestrator.building.context import Context
 from orchestrator.building.conversion import fitted_graph
-from orchestrator.building.rehearsal import dry_run
+from orchestrator.building.native_route import uff_target
 from orchestrator.capabilities import capabilities_of, oldest_capabilities
 from orchestrator.dla.prediction import predict_placement
 from orchestrator.dla.rules import Chip
@@ -15,8 +16,10 @@ from orchestrator.errors import InputError
 from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import FORMATS, find_models
 from orchestrator.options import Options
-from orchestrator.planning import Plan, check_options, choose_route, make_plan
-from orchestrator.quantisation.attempts import check_int8
+from orchestrator.planning.plan import Plan, make_plan
+from orchestrator.planning.route import check_options, choose_route
+from orchestrator.platforms.environment import uff_environment
+from orchestrator.quantisation.quantiser import check_int8
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.verification.feeds import make_feeds
 
@@ -41,22 +44,34 @@ def inspect_models(
     )
     reports = []
     for spec in models:
-        selection = find_models(spec, options, context.config, folders)
-        for model in selection.models:
-            report = _report(model, selection.options)
+        model_set = find_models(spec, options, context.config, folders)
+        for model in model_set.models:
+            report = _report(model, model_set.options)
             if not found:
-                _try_generation(model, selection.options)
+                _try_generation(model, model_set.options)
             plans: list[Plan] = []
             for target in found:
                 if isinstance(target, UnavailableTarget):
                     raise target.error
-                plans.append(make_plan(model, selection.options, target))
+                plans.append(make_plan(model, model_set.options, target))
                 dry_run(plans[-1], context)
             report["plans"] = {plan.target.name: plan.summary() for plan in plans}
-            if selection.options.dla is not None:
-                report["dla"] = _predict_dla(model, selection.options, plans)
+            if model_set.options.dla is not None:
+                report["dla"] = _predict_dla(model, model_set.options, plans)
             reports.append(report)
     return reports
+
+
+def dry_run(plan: Plan, context: Context) -> None:
+    """Raise what the conversion would raise. Nothing that it writes is kept."""
+    plan.model.class_names(plan.options)
+    if plan.route.name == "onnx":
+        for weight in fitted_graph(plan.model, plan.route).weights.values():
+            weight.read()
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        if plan.model.native_source(plan.route, Path(folder)).uff_job:
+            uff_environment(uff_target(plan, context))
 
 
 def _report(model: Model, options: Options) -> dict[str, Any]:

@@ -1,21 +1,24 @@
-"""Running one builder job on a target, and reading what it left."""
+"""Running one builder job on a target and collecting it, and the job that loads an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.building.builder_result import BuilderResult, read_result
+from orchestrator.builder_result import BuilderResult, read_result
 from orchestrator.building.context import Context
 from orchestrator.errors import BuildFailed, OrchestrateError
-from orchestrator.platforms.facts import Environment, Target
+from orchestrator.images.recipe import ImageFacts
+from orchestrator.job_spec import RunSpec
+from orchestrator.platforms.facts import Environment
 from orchestrator.platforms.hardware import check_resources
 from orchestrator.remote.jobs.failures import explain
-from orchestrator.remote.jobs.job import Job
-from orchestrator.remote.jobs.scripts import bad_reply
+from orchestrator.remote.jobs.job import Job, JobStatus
+from orchestrator.remote.jobs.scripts import bad_reply, call_script
 from orchestrator.remote.jobs.workspace import Workspace
-from orchestrator.remote.runners.base import image_of, open_runner, pending_image_job
-from orchestrator.store.manifest import ImageRecord
+from orchestrator.remote.runners.base import Runner
+from orchestrator.remote.transports.base import reconnecting
+from orchestrator.values import digest_of
 
 
 class Detached(Exception):
@@ -27,15 +30,20 @@ class JobResult:
     folder: Path
     """The job's `out/`, downloaded."""
     result: BuilderResult
-    image: ImageRecord | None
+    image: ImageFacts | None
     failure: BuildFailed | None
-    exit_code: int | None
+    status: JobStatus
+
+    @property
+    def load_failure(self) -> str | None:
+        if self.result.loaded:
+            return None
+        return self.failure.cause if self.failure else "the builder did not load it"
 
 
 def run_job(
     job: Job,
-    target: Target,
-    environment: Environment,
+    runner: Runner,
     context: Context,
     scratch: Path,
     meanwhile: Callable[[], object] = lambda: None,
@@ -44,26 +52,26 @@ def run_job(
 ) -> JobResult:
     """Start the job or attach to it, do `meanwhile` on the host, and collect it.
 
-    One that has succeeded and was never collected is not run again, unless `fresh`.
+    A job that succeeded and was never collected is not run again, unless `fresh` is set.
     """
-    host, reporter = target.host, context.reporter
+    host, reporter = runner.target.host, context.reporter
     workspace = Workspace(context.connections.open(host), context.bandwidth)
     before = workspace.status(job.id)
     fresh = fresh or before.collected
-    image_job = pending_image_job(environment, target)
+    setup_job = runner.setup_job
     # Work that is under way has already taken its share of the disk and memory.
-    under_way = before.is_active or (image_job and workspace.status(image_job).is_active)
+    under_way = before.is_active or (setup_job and workspace.status(setup_job).is_active)
     if not under_way and (fresh or before.state != "succeeded"):
         input_bytes = sum(path.stat().st_size for path in job.inputs.values())
-        check_resources(target, environment, input_bytes)
+        check_resources(runner.target, runner.environment, input_bytes)
     where = host.name if host.name in context.config.hosts else host.ssh or host.name
-    if image_job:
-        context.running[image_job] = where
-    runner = open_runner(environment, target, workspace, reporter)
-    if image_job:
-        context.running.pop(image_job, None)
+    if setup_job:
+        context.running[setup_job] = where
+    launcher = runner.open(workspace, reporter)
+    if setup_job:
+        context.running.pop(setup_job, None)
     reporter.stage(f"submitting to {host.name}")
-    status = workspace.submit(job, runner, reporter, fresh=fresh)
+    status = workspace.submit(job, launcher, reporter, fresh=fresh)
     context.running[job.id] = where
     if context.detach and status.state != "succeeded":
         raise Detached(f"job {job.id} on {host.name}")
@@ -77,17 +85,68 @@ def run_job(
     result, failure = read_result(folder), None
     error = result.error if isinstance(result, BuilderResult) else None
     if error or status.state != "succeeded":
-        failure = explain(status, runner, error.message if error else None)
+        failure = explain(status, launcher, error.message if error else None)
     if isinstance(result, str):
         failure = failure or bad_reply(host, result)
         result = BuilderResult()
-    runner.discard(job.id)
-    image = image_of(runner)
-    record = ImageRecord.model_validate(image, from_attributes=True) if image else None
-    return JobResult(folder, result, record, failure, status.exit_code)
+    launcher.discard(job.id)
+    return JobResult(folder, result, launcher.image, failure, status)
 
 
-def release(job: Job, target: Target, context: Context) -> None:
-    """Let the target forget a job. Until then, a rerun collects it and does not build again."""
+def mark_collected(job: Job, runner: Runner, context: Context) -> None:
+    """Let the target prune a job. Until then, a rerun collects it and does not build again."""
     with suppress(OrchestrateError):  # Losing the link now takes nothing from the result.
-        Workspace(context.connections.open(target.host)).remove(job.id)
+        Workspace(context.connections.open(runner.target.host)).mark_collected(job.id)
+
+
+def load_spec(
+    environment: Environment,
+    files: Sequence[str],
+    dla_core: int | None,
+    feeds: Sequence[str] = (),
+) -> RunSpec:
+    """The load check's job. `files` are the engine and then its plugins, by name under `in/`."""
+    engine, *libraries = (f"in/{name}" for name in files)
+    return RunSpec(
+        generation=environment.generation,
+        tensorrt=environment.tensorrt,
+        engine=engine,
+        libraries=libraries,
+        dla=None if dla_core is None else {"core": dla_core, "strict": False},
+        feeds=[f"in/{name}" for name in feeds],
+    )
+
+
+def run_engine(
+    files: Sequence[Path],
+    dla_core: int | None,
+    feeds: Sequence[Path],
+    runner: Runner,
+    context: Context,
+    scratch: Path,
+) -> JobResult:
+    """Load an engine, the first of `files`, with the plugins that follow it, and run any feeds.
+
+    A failure that says nothing about the engine, such as a missing TensorRT, is raised.
+    """
+    inputs = {"engine": files[0], **{path.name: path for path in (*files[1:], *feeds)}}
+    names = list(inputs)
+    spec = load_spec(runner.environment, names[: len(files)], dla_core, names[len(files) :])
+    digests = {name: context.store.digests.of(path) for name, path in inputs.items()}
+    job_id = f"run-{digest_of([spec.to_json(), digests, runner.environment.image])[:16]}"
+    job = Job(job_id, "Load an engine", spec, inputs)
+    done = run_job(job, runner, context.waiting(), scratch, fresh=True)
+    try:
+        if done.failure and not _is_engine_fault(done.status, runner, context):
+            raise done.failure
+    finally:
+        mark_collected(job, runner, context)
+    return done
+
+
+def _is_engine_fault(status: JobStatus, runner: Runner, context: Context) -> bool:
+    """The device's script decides, since a rollout must apply the same rule with no host."""
+    transport = context.connections.open(runner.target.host)
+    request = {"folder": status.folder, "exit_code": status.exit_code}
+    reply = reconnecting(lambda: call_script(transport, "load_check.judge", request))
+    return reply.get("is_engine_fault") is True

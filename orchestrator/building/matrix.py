@@ -1,20 +1,39 @@
-"""Every model for every target: planned first, then built host by host, and published."""
+"""`build`: every model for every target. All are planned first, then built and published."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.building.context import Context
-from orchestrator.building.fulfilment import run_builds
-from orchestrator.building.obtain import why_build
-from orchestrator.building.orders import BuildGroup, plan_group, require_distinct_destinations
+from orchestrator.building.context import Context, local_file_errors
+from orchestrator.building.jobs import Detached
 from orchestrator.building.request import BuildRequest
 from orchestrator.building.results import BuildResult
-from orchestrator.errors import OrchestrateError
-from orchestrator.formats.lookup import find_models
-from orchestrator.options import Options
+from orchestrator.building.sources import MAX_PARALLEL_BUILDS, BuildSource, get_or_build, preview
+from orchestrator.errors import BuildFailed, InputError, OrchestrateError
+from orchestrator.formats.lookup import ModelSet, find_models
+from orchestrator.options import Options, flag_of
+from orchestrator.planning.plan import make_plan
 from orchestrator.platforms.facts import Target
+from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.store.engines import Entry
+from orchestrator.store.ownership import require_replaceable
+from orchestrator.store.publish import Publication, publish
+from orchestrator.strategies import strategy_for
+
+_NOT_YET_PUBLISHED = "it is stored, and will be published with the rest of its set"
+
+
+@dataclass(frozen=True)
+class BuildGroup:
+    """The engines of one `--model` for one target, published together or not at all."""
+
+    requests: tuple[BuildRequest, ...]
+    target: Target
+    folder: Path
+
+    def destination(self, request: BuildRequest) -> Path:
+        return self.folder / request.plan.engine_name
 
 
 def build_matrix(
@@ -42,38 +61,139 @@ def build_matrix(
         for note in () if dry_run else target.notes:
             context.reporter.note(note)
 
-    selections = [
+    model_sets = [
         find_models(model, options, context.config, folders) for model in dict.fromkeys(models)
     ]
-    if all(s.options.precision != "int8" for s in selections):
-        for key in sorted(options.model_fields_set & {"calib", "labels", "max_drop"}):
-            flag = key.replace("_", "-")
-            context.reporter.warn(f"--{flag} does nothing without --precision int8.")
+    for name in sorted(options.model_fields_set):
+        if all(name in strategy_for(each.options).unused_options for each in model_sets):
+            context.reporter.warn(f"{flag_of(name)} does nothing without --precision int8.")
     planned = [
-        plan_group(selection, target, out.absolute(), context)
-        for selection in selections
+        plan_group(model_set, target, out.absolute(), context)
+        for model_set in model_sets
         for target in usable
     ]
-    orders = [order for order in planned if isinstance(order, BuildGroup)]
-    require_distinct_destinations(orders)
-    done = iter([_preview(o, context) for o in orders] if dry_run else run_builds(orders, context))
-    results = [next(done) if isinstance(order, BuildGroup) else order for order in planned]
-    return [result for group in results for result in group] + unavailable
+    groups = [group for group in planned if isinstance(group, BuildGroup)]
+    require_distinct_destinations(groups)
+    done = iter([_preview(o, context) for o in groups] if dry_run else run_builds(groups, context))
+    results = [next(done) if isinstance(group, BuildGroup) else group for group in planned]
+    return [result for each in results for result in each] + unavailable
 
 
-def _preview(order: BuildGroup, context: Context) -> list[BuildResult]:
-    return [_preview_one(request, context) for request in order.requests]
-
-
-def _preview_one(request: BuildRequest, context: Context) -> BuildResult:
-    from orchestrator.building.rehearsal import dry_run
-
+def plan_group(
+    model_set: ModelSet, target: Target, out: Path, context: Context
+) -> BuildGroup | list[BuildResult]:
+    """The group, or results that say why this target is blocked. Bad input is raised."""
     try:
-        dry_run(request.plan, context)
+        plans = [make_plan(model, model_set.options, target) for model in model_set.models]
+    except InputError:
+        raise
     except OrchestrateError as error:
-        return BuildResult.stopped_by(error, request.plan)
-    if isinstance(context.store.get(request.key), Entry) and not context.force:
-        reason = "it is in the store, so nothing would be built"
-    else:
-        reason = why_build(request, context.store)
-    return BuildResult.of(request.plan, "planned", reason)
+        return [BuildResult.of_error(model.name, target.name, error) for model in model_set.models]
+    digests = context.store.digests
+    requests = tuple(BuildRequest.of(model_set, plan, digests) for plan in plans)
+    group = BuildGroup(requests, target, out / target.name)
+    if not context.force:
+        for request in requests:
+            require_replaceable(group.destination(request), request.plan.model, digests)
+    return group
+
+
+def require_distinct_destinations(groups: Sequence[BuildGroup]) -> None:
+    owners: dict[Path, BuildRequest] = {}
+    for group in groups:
+        for request in group.requests:
+            owner = owners.setdefault(group.destination(request), request)
+            if owner.key != request.key:
+                raise InputError(
+                    f"{owner.model_set.source} and {request.model_set.source} would both be "
+                    f"written to {group.destination(request)}.",
+                    "Name them in orchestrate.toml, or build them with different --out folders.",
+                )
+
+
+def _preview(group: BuildGroup, context: Context) -> list[BuildResult]:
+    from orchestrator.building.inspection import dry_run
+
+    results = []
+    for request in group.requests:
+        try:
+            dry_run(request.plan, context)
+        except OrchestrateError as error:
+            results.append(BuildResult.stopped_by(error, request.plan))
+            continue
+        found = preview(request.key, [BuildSource(request, context)], context)
+        reason = "it is in the store, so nothing would be built" if found.entry else found.reason
+        results.append(BuildResult.of(request.plan, "planned", reason))
+    return results
+
+
+def run_builds(groups: Sequence[BuildGroup], context: Context) -> list[list[BuildResult]]:
+    """Groups that need the same engine queue on the first one's host, which builds it for all."""
+    hosts: dict[str, str] = {}
+    for group in groups:
+        hosts.setdefault(group.requests[0].key, group.target.host.name)
+    try:
+        return map_by_host(
+            _GroupBuilder(context).build,
+            groups,
+            lambda group: hosts[group.requests[0].key],
+            parallel=MAX_PARALLEL_BUILDS,
+        )
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(context.left_running()) from None
+
+
+class _GroupBuilder:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._entries: dict[str, Entry] = {}
+        self._unfinished: dict[str, BuildResult] = {}
+        """Builds that are detached or have failed, so that no other host repeats them."""
+
+    def build(self, group: BuildGroup) -> list[BuildResult]:
+        results = [self._resolve(request) for request in group.requests]
+        if all(map(_is_stored, results)):
+            return self._publish(group, results)
+        return [replace(r, reason=_NOT_YET_PUBLISHED) if _is_stored(r) else r for r in results]
+
+    def _resolve(self, request: BuildRequest) -> BuildResult:
+        plan, key = request.plan, request.key
+        if shared := self._unfinished.get(key):
+            return replace(shared, model=plan.model.name, target=plan.target.name, plan=plan)
+        context = self._context.about(f"{plan.model.name} for {plan.target.name}")
+        try:
+            found = get_or_build(key, [BuildSource(request, context)], context)
+        except Detached as job:
+            return self._unfinished.setdefault(key, BuildResult.of(plan, "running", str(job)))
+        finally:
+            context.reporter.done()
+        if isinstance(found.error, BuildFailed):
+            return self._unfinished.setdefault(key, BuildResult.stopped_by(found.error, plan))
+        if found.error:
+            return BuildResult.stopped_by(found.error, plan)
+        assert found.entry
+        self._entries[key] = found.entry
+        if found.source == "store":
+            return BuildResult.of(plan, "cached", request.recipe_note(found.entry.manifest))
+        return BuildResult.of(plan, "built", found.reason)
+
+    def _publish(self, group: BuildGroup, results: list[BuildResult]) -> list[BuildResult]:
+        publications = [
+            Publication(self._entries[request.key], request.plan.model, group.destination(request))
+            for request in group.requests
+        ]
+        digests, force = self._context.store.digests, self._context.force
+        try:
+            with local_file_errors(group.folder):
+                manifests = publish(publications, digests, force=force)
+        except OrchestrateError as error:
+            failure = type(error)(f"It is stored, but not published. {error.cause}", error.remedy)
+            return [BuildResult.stopped_by(failure, request.plan) for request in group.requests]
+        return [
+            replace(result, engine=publication.destination, manifest=manifest)
+            for result, publication, manifest in zip(results, publications, manifests, strict=True)
+        ]
+
+
+def _is_stored(result: BuildResult) -> bool:
+    return result.status in ("built", "cached")

@@ -1,26 +1,27 @@
-"""Models that TensorRT's own Caffe and UFF parsers read."""
+"""The native route: a model's files for TensorRT's own Caffe or UFF parser."""
 
 from pathlib import Path
 
 from orchestrator.building.context import Context, one_target
 from orchestrator.building.conversion import ConvertedModel
-from orchestrator.building.jobs import release, run_job
-from orchestrator.formats.base import NativeSource
-from orchestrator.planning import Plan
+from orchestrator.building.jobs import mark_collected, run_job
+from orchestrator.job_spec import UffSpec
+from orchestrator.planning.plan import Plan
 from orchestrator.platforms.environment import uff_environment
 from orchestrator.platforms.facts import Target
 from orchestrator.remote.jobs.job import Job
+from orchestrator.remote.runners import runner_for
 from orchestrator.values import digest_of
 
 UFF_FILE = "model.uff"
 
 
-def native_source(plan: Plan, context: Context, scratch: Path) -> ConvertedModel:
+def convert_natively(plan: Plan, context: Context, scratch: Path) -> ConvertedModel:
     native = plan.model.native_source(plan.route, scratch)
     files = native.files
     if native.uff_job:
-        files = {UFF_FILE: _make_uff(native, plan, context, scratch)}
-    return ConvertedModel({"source": native.source}, files, native.outputs)
+        files = {UFF_FILE: _make_uff(native.uff_job, files, plan, context, scratch)}
+    return ConvertedModel(native.source, files, outputs=native.outputs)
 
 
 def uff_target(plan: Plan, context: Context) -> Target:
@@ -30,19 +31,16 @@ def uff_target(plan: Plan, context: Context) -> Target:
     return one_target(plan.options.via or "local", "--via", context)
 
 
-def _make_uff(native: NativeSource, plan: Plan, context: Context, scratch: Path) -> Path:
+def _make_uff(
+    spec: UffSpec, files: dict[str, Path], plan: Plan, context: Context, scratch: Path
+) -> Path:
     target = uff_target(plan, context)
-    environment = uff_environment(target)
-    digests = {name: context.store.digests.of(path) for name, path in native.files.items()}
-    job = Job(
-        id=f"uff-{digest_of([native.uff_job, digests, environment.image])[:16]}",
-        title=f"UFF for {plan.model.name}",
-        spec=native.uff_job or {},
-        inputs=native.files,
-        needs_slot=False,
-    )
-    finished = run_job(job, target, environment, context.waiting(), scratch)
-    release(job, target, context)
-    if finished.failure:
-        raise finished.failure
-    return finished.folder / UFF_FILE
+    runner = runner_for(target, uff_environment(target))
+    digests = {name: context.store.digests.of(path) for name, path in files.items()}
+    job_id = f"uff-{digest_of([spec.to_json(), digests, runner.environment.image])[:16]}"
+    job = Job(job_id, f"UFF for {plan.model.name}", spec, files, needs_slot=False)
+    done = run_job(job, runner, context.waiting(), scratch)
+    mark_collected(job, runner, context)
+    if done.failure:
+        raise done.failure
+    return done.folder / UFF_FILE

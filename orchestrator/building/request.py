@@ -7,27 +7,28 @@ from orchestrator.errors import InputError
 from orchestrator.files import sha256_of
 from orchestrator.formats.lookup import ModelSet
 from orchestrator.locations import bundled
-from orchestrator.planning import Plan
+from orchestrator.planning.plan import Plan
 from orchestrator.store.digests import Digests
 from orchestrator.store.identity import Identity, differences, identify
+from orchestrator.store.manifest import Manifest
 from orchestrator.values import digest_of
 from orchestrator.version import __version__
 
 
 @dataclass(frozen=True)
 class BuildRequest:
-    selection: ModelSet
+    model_set: ModelSet
     plan: Plan
     identity: Identity
 
     @classmethod
-    def of(cls, selection: ModelSet, plan: Plan, digests: Digests) -> "BuildRequest":
+    def of(cls, model_set: ModelSet, plan: Plan, digests: Digests) -> "BuildRequest":
         identity = identify(plan.model, plan.options, plan.environment.fingerprint, digests)
-        return cls(selection, plan, identity)
+        return cls(model_set, plan, identity)
 
     def require_unchanged(self, digests: Digests) -> None:
         """An engine must not be stored under the key of inputs that it was not made from."""
-        now = BuildRequest.of(self.selection, self.plan, digests)
+        now = BuildRequest.of(self.model_set, self.plan, digests)
         if now.key != self.key:
             changes = differences(self.identity, now.identity)
             raise InputError(
@@ -46,6 +47,12 @@ class BuildRequest:
             for name in self.plan.route.plugins
         }
         return {"converter": __version__, **plugins, **self.plan.environment.recipe}
+
+    def recipe_note(self, manifest: Manifest) -> str | None:
+        """Say so if a stored engine was made with another recipe than today's."""
+        old, new = manifest.build.recipe, self.recipe
+        changed = ", ".join(name for name in new if old.get(name, new[name]) != new[name])
+        return f"made with an older recipe ({changed}); --force rebuilds it" if changed else None
 
 
 def _digest_of_sources(folder: Path) -> str:

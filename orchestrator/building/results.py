@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.errors import Blocked, OrchestrateError
-from orchestrator.planning import Plan
+from orchestrator.planning.plan import Plan
 from orchestrator.store.manifest import Manifest, manifest_path
 
 Status = Literal["planned", "running", "built", "cached", "blocked", "failed"]

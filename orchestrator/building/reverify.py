@@ -1,10 +1,9 @@
 """Checking an engine again, long after it was built."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.building import checks
 from orchestrator.building.context import Context, one_target
+from orchestrator.building.jobs import run_engine
 from orchestrator.capabilities import capabilities_of
 from orchestrator.checks import Check
 from orchestrator.config.load import Config
@@ -14,16 +13,12 @@ from orchestrator.files import sha256_of
 from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
 from orchestrator.platforms.environment import application_environment, choose_environment
-from orchestrator.platforms.facts import Environment, Target
+from orchestrator.remote.runners import runner_for
+from orchestrator.remote.runners.base import Runner
 from orchestrator.store.identity import differences
 from orchestrator.store.manifest import Manifest
-from orchestrator.verification.verifier import Verifier
-
-
-@dataclass(frozen=True)
-class _Place:
-    target: Target
-    environment: Environment
+from orchestrator.strategies import strategy_for
+from orchestrator.verification.verifier import Verifier, gpu_checks_not_run
 
 
 def reverify(
@@ -38,20 +33,20 @@ def reverify(
     ]
     if altered:
         failure = f"{', '.join(altered)} does not match the manifest"
-        return {"integrity": Check.judged(failure), **checks.not_run("the files are damaged")}
-    verdicts = {"integrity": Check.judged(None, files=len(files))}
+        return {"integrity": Check.judged(failure), **gpu_checks_not_run("the files are damaged")}
+    checks = {"integrity": Check.judged(None, files=len(files))}
     options = validate(Options, manifest.options, lambda key: f"In the manifest, options.{key}")
     try:
-        place = _find_place(manifest, options, target, context)
+        runner = _find_runner(manifest, options, target, context)
     except Blocked as obstacle:
         if target:
             raise
-        return verdicts | checks.not_run(f"{obstacle.cause} Name a device with --target.")
+        return checks | gpu_checks_not_run(f"{obstacle.cause} Name a device with --target.")
 
-    verdicts |= _run(manifest, options, files, samples, place, context)
-    if "int8" in manifest.checks:
-        verdicts["int8"] = Check.not_run("the gate runs only in a build; see the manifest")
-    return verdicts
+    checks |= _run(manifest, options, files, samples, runner, context)
+    for gate in strategy_for(options).gates:
+        checks[gate] = Check.not_run("the gate runs only in a build; see the manifest")
+    return checks
 
 
 def _run(
@@ -59,27 +54,27 @@ def _run(
     options: Options,
     files: list[Path],
     samples: Path | None,
-    place: _Place,
+    runner: Runner,
     context: Context,
 ) -> dict[str, Check]:
     with context.store.scratch() as scratch:
-        verifier = _exam_for(manifest, options, samples, context, scratch)
+        verifier = _verifier_for(manifest, options, samples, context, scratch)
         feeds = verifier.write_feeds(scratch) if isinstance(verifier, Verifier) else []
-        finished = checks.run_engine(
-            files, options.dla, feeds, place.target, place.environment, context, scratch
-        )
-        loaded = {"deserialised": Check.judged(checks.load_failure(finished))}
-        if not finished.result.loaded:
-            return checks.not_run("the engine does not load") | loaded
-        if finished.failure:
-            failed = {"accuracy": Check.judged(finished.failure.cause)}
-            return checks.not_run("the engine does not run") | loaded | failed
+        done = run_engine(files, options.dla, feeds, runner, context, scratch)
+        loaded = {"deserialised": Check.judged(done.load_failure)}
+        if not done.result.loaded:
+            return gpu_checks_not_run("the engine does not load") | loaded
+        if done.failure:
+            failed = {"accuracy": Check.judged(done.failure.cause)}
+            return gpu_checks_not_run("the engine does not run") | loaded | failed
         if isinstance(verifier, str):
-            return checks.not_run(verifier) | loaded
-        return checks.judge(finished, verifier, options.precision)
+            return gpu_checks_not_run(verifier) | loaded
+        return verifier.judge(done.folder, done.result, options.precision)
 
 
-def _find_place(manifest: Manifest, options: Options, name: str | None, context: Context) -> _Place:
+def _find_runner(
+    manifest: Manifest, options: Options, name: str | None, context: Context
+) -> Runner:
     if name is None:
         name = manifest.target.host if manifest.target.host in context.config.hosts else "local"
     target = one_target(name, "--target", context)
@@ -98,23 +93,23 @@ def _find_place(manifest: Manifest, options: Options, name: str | None, context:
             f"The engine was not built for {target.name}: {', '.join(changes)}.",
             "Name a device of the engine's fingerprint, or build it again for this one.",
         )
-    return _Place(target, environment)
+    return runner_for(target, environment)
 
 
-def _exam_for(
+def _verifier_for(
     manifest: Manifest,
     options: Options,
     samples: Path | None,
     context: Context,
     scratch: Path,
 ) -> Verifier | str:
-    """The exam, if the model's files are still what the engine was built from; else the reason."""
+    """A verifier, or why there can be none: the model's files must be those of the build."""
     record = manifest.model
     hashes = {role: file.sha256 for role, file in record.files.items()}
     try:
-        selection = find_models(record.source, options, Config(), [Path(f) for f in record.folders])
+        model_set = find_models(record.source, options, Config(), [Path(f) for f in record.folders])
         digests = context.store.digests
-        for model in selection.models:
+        for model in model_set.models:
             if {role: digests.of(path) for role, path in model.files.items()} == hashes:
                 break
         else:
@@ -125,7 +120,6 @@ def _exam_for(
     if manifest.build.route == "native":
         route = model.route(capabilities_of(manifest.build.tensorrt), options)
         outputs = model.native_source(route, scratch).outputs
-    # An INT8 build's samples are the gate's, which passes over unreadable ones.
-    if options.precision != "int8" and options.samples and options.samples.is_dir():
-        samples = samples or options.samples
+    if (original := strategy_for(options).samples) and original.is_dir():
+        samples = samples or original
     return Verifier(model, samples, outputs)

@@ -15,30 +15,8 @@ def build(
     console: Console,
     model: flags.Models,
     target: flags.Targets = None,
-    precision: flags.Precision = None,
-    dla: flags.Dla = None,
-    dla_strict: flags.DlaStrict = None,
-    weights: flags.Weights = None,
-    size: flags.Size = None,
-    batch: flags.Batch = None,
-    shape: flags.Shapes = None,
-    preset: flags.Preset = None,
-    names: flags.Names = None,
-    pipeline_config: flags.PipelineConfig = None,
-    raw_outputs: flags.RawOutputs = None,
-    calib: flags.Calib = None,
-    samples: flags.Samples = None,
-    labels: flags.Labels = None,
-    max_drop: flags.MaxDrop = None,
-    route: flags.Route = None,
-    decode: flags.Decode = None,
-    generation: flags.Generation = None,
-    image: flags.Image = None,
-    runner: flags.Runner = None,
-    via: flags.Via = None,
-    workspace: flags.Workspace = None,
-    optimization_level: flags.OptimizationLevel = None,
-    tactic_sources: flags.TacticSources = None,
+    *,
+    options: flags.BuildOptions,
     models_dir: flags.ModelsDir = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Engines go to DIR/TARGET/.")] = Path(
         "engines"
@@ -55,7 +33,6 @@ def build(
       orchestrate build --target rtx --model yolov8n.onnx --preset yolov8
       orchestrate build --target gates --model people --precision int8 --calib frames/
     """
-    given = flags.build_options(locals())
     from orchestrator import api
     from orchestrator.building.results import exit_code_of
     from orchestrator.cli.summaries import describe_builds
@@ -72,7 +49,7 @@ def build(
         dry_run=dry_run,
         listener=console.reporter.listener,
         prompter=console,
-        **given,
+        **options,
     )
     console.show({"builds": [result.to_json() for result in results]}, describe_builds(results))
     for result in results:

@@ -21,10 +21,12 @@ from typing import Annotated, Any
 import typer
 
 from orchestrator.cli.console import Console
+from orchestrator.cli.flags import option_flag, options_in
 from orchestrator.errors import BuildFailed, InputError, OrchestrateError
 
 INTERRUPTED = 130
 
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it.
 _COMMON_FLAGS: dict[str, tuple[Any, Any, str]] = {
     "config": (Path | None, None, "The orchestrate.toml to use."),
@@ -42,6 +44,9 @@ def command(body: Callable[..., int | None]) -> Callable[..., None]:
         *, config: Path | None, json: bool, verbose: bool, debug: bool, **arguments: Any
     ) -> None:
         console = Console(config_path=config, as_json=json, verbose=verbose)
+        for group, names in groups.items():
+            values = {name: arguments.pop(name) for name in names}
+            arguments[group] = {k: value for k, value in values.items() if value not in (None, [])}
         try:
             with console:
                 code = body(console, **arguments)
@@ -60,11 +65,16 @@ def command(body: Callable[..., int | None]) -> Callable[..., None]:
             code = failure.exit_code
         raise typer.Exit(code or 0)
 
-    own = list(inspect.signature(body, eval_str=True).parameters.values())[1:]
+    own: list[inspect.Parameter] = []
+    groups: dict[str, list[str]] = {}
+    for parameter in list(inspect.signature(body, eval_str=True).parameters.values())[1:]:
+        if names := options_in(parameter):
+            groups[parameter.name] = names
+        own += map(option_flag, names) if names else [parameter.replace(kind=_KEYWORD)]
     common = [
         inspect.Parameter(
             name,
-            inspect.Parameter.KEYWORD_ONLY,
+            _KEYWORD,
             default=default,
             annotation=Annotated[kind, typer.Option(f"--{name}", help=text)],
         )

@@ -1,12 +1,13 @@
 """`orchestrate engines`: the store."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli import flags
 from orchestrator.cli.common import command, subcommands
 from orchestrator.cli.console import Console, table
+from orchestrator.options import OPTIONS
 from orchestrator.text import format_bytes
 
 app = subcommands("Look at, check, export and remove stored engines.")
@@ -83,7 +84,9 @@ def verify(
         str | None,
         typer.Option("--target", "-t", help="Where to run it; by default, where it was built."),
     ] = None,
-    samples: flags.Samples = None,
+    samples: Annotated[
+        Path | None, typer.Option(metavar="DIR", help=OPTIONS["samples"].help)
+    ] = None,
 ) -> int:
     """Hash an engine again, then load it and compare it with its model, where there is a GPU.
 

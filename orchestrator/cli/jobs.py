@@ -110,7 +110,7 @@ def cancel(console: Console, job_id: JobId, target: Where = None) -> None:
     Examples:
       orchestrate jobs cancel 3fa9
     """
-    from orchestrator.remote.runners.base import discard_container
+    from orchestrator.remote.runners.docker.launcher import discard_container
 
     job, workspace = _find(console, job_id, target)
     job = replace(job, status=workspace.cancel(job.status.id))

@@ -21,15 +21,8 @@ def convert(
     precision: Annotated[
         str, typer.Option(metavar="fp32|fp16|int8", help="What the graph computes in.")
     ] = "fp32",
-    generation: flags.Generation = None,
-    weights: flags.Weights = None,
-    size: flags.Size = None,
-    batch: flags.Batch = None,
-    shape: flags.Shapes = None,
-    preset: flags.Preset = None,
-    pipeline_config: flags.PipelineConfig = None,
-    raw_outputs: flags.RawOutputs = None,
-    calib: flags.Calib = None,
+    *,
+    options: flags.ConvertOptions,
     models_dir: flags.ModelsDir = None,
 ) -> None:
     """Write a model as ONNX for a TensorRT generation.
@@ -41,11 +34,15 @@ def convert(
       orchestrate convert --model yolov4-416 --out yolov4-416.onnx
       orchestrate convert --model yolov8n.onnx --generation trt8 --out for-nano.onnx
     """
-    given = flags.build_options(locals())
     from orchestrator import api
 
     paths = api.convert(
-        model, out, models_dir=models_dir or (), config=console.config_path, **given
+        model,
+        out,
+        models_dir=models_dir or (),
+        precision=precision,
+        config=console.config_path,
+        **options,
     )
     lines = [f"{path} ({format_bytes(path.stat().st_size)})" for path in paths]
     console.show({"files": [str(path) for path in paths]}, lines)
@@ -56,22 +53,8 @@ def check(
     console: Console,
     model: flags.Models,
     target: flags.Targets = None,
-    precision: flags.Precision = None,
-    dla: flags.Dla = None,
-    weights: flags.Weights = None,
-    size: flags.Size = None,
-    batch: flags.Batch = None,
-    shape: flags.Shapes = None,
-    preset: flags.Preset = None,
-    names: flags.Names = None,
-    pipeline_config: flags.PipelineConfig = None,
-    raw_outputs: flags.RawOutputs = None,
-    calib: flags.Calib = None,
-    samples: flags.Samples = None,
-    labels: flags.Labels = None,
-    route: flags.Route = None,
-    decode: flags.Decode = None,
-    generation: flags.Generation = None,
+    *,
+    options: flags.BuildOptions,
     models_dir: flags.ModelsDir = None,
 ) -> None:
     """Say whether a model is sound and suits a target. Changes nothing.
@@ -82,7 +65,6 @@ def check(
       orchestrate check --model yolov8n.onnx --target nano
       orchestrate check --model yolov4-416 --target xavier-nx --dla 0
     """
-    given = flags.build_options(locals())
     from orchestrator import api
 
     reports = api.check(
@@ -91,7 +73,7 @@ def check(
         models_dir=models_dir or (),
         config=console.config_path,
         prompter=console,
-        **given,
+        **options,
     )
     console.show({"models": reports}, (line for report in reports for line in _describe(report)))
 

@@ -49,7 +49,7 @@ class Batcher:
     ) -> Iterator[Tensors]:
         return self.by_image(map(network, self.batches(paths)), len(paths))
 
-    def write_pixels(self, paths: Sequence[Path], destination: Path) -> dict[str, Any]:
+    def write_pixels(self, paths: Sequence[Path], destination: Path) -> tuple[list[Any], list[Any]]:
         """Write a job's calibration pixels, and return the mean and scale that go with them."""
         header = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), *self.shape[1:])}
         with replacing(destination) as stream:
@@ -57,4 +57,4 @@ class Batcher:
             for path in paths:
                 stream.write(self.load(path).pixels.tobytes())
         mean, scale = normalisation(self.preprocessing)
-        return {"mean": mean.tolist(), "scale": scale.tolist()}
+        return mean.tolist(), scale.tolist()

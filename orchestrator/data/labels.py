@@ -23,7 +23,7 @@ _MAX_FRACTION = 1.5  # Labelling tools let a box overhang its image a little.
 
 Row = tuple[float, ...]
 """Class, x1, y1, x2, y2 as fractions of the image, and whether it is a crowd."""
-Entry = TypeVar("Entry")
+Label = TypeVar("Label")
 
 
 def read_labels(
@@ -46,13 +46,13 @@ def read_labels(
     }
 
 
-def _finder(entries: dict[Any, Entry]) -> Callable[[Path], Entry | None]:
+def _finder(entries: dict[Any, Label]) -> Callable[[Path], Label | None]:
     """Finds an image's entry by its stem, and by its folders where several share that."""
     by_stem = defaultdict(list)
     for path in entries:
         by_stem[path.stem].append(path)
 
-    def find(image: Path) -> Entry | None:
+    def find(image: Path) -> Label | None:
         paths = by_stem.get(image.stem, [])
         if len(paths) > 1:
             paths = [p for p in paths if image.parts[-len(p.parts) : -1] == p.parts[:-1]]

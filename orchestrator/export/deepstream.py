@@ -7,13 +7,13 @@ to fit into nvinfer's key file or a Makefile.
 from collections.abc import Sequence
 from pathlib import Path
 
+from orchestrator.builder_result import Tensor
 from orchestrator.errors import Blocked, InputError
 from orchestrator.export.engine import LABELS_FILE, ExportedEngine, class_labels
 from orchestrator.export.folder import Content, Folder
 from orchestrator.export.nvinfer_input import Properties, input_properties
 from orchestrator.heads import RAW
 from orchestrator.heads.base import Head
-from orchestrator.store.manifest import Tensor
 from orchestrator.values import parse_version
 
 MAX_BATCH = 1024

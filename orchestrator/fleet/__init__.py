@@ -1,6 +1,11 @@
-"""Keep a fleet's engines up to date. The names here are public; see docs/fleets.md."""
+"""Keep a fleet's engines up to date. The names here are public; see docs/fleets.md.
 
-from orchestrator.fleet.commands import refresh, report, rollback, status
+`limit` names hosts or groups. Bad input raises `InputError`; a device's error is in its result.
+"""
+
+from orchestrator.fleet.drift import status
+from orchestrator.fleet.refresh import refresh
+from orchestrator.fleet.report import report
 from orchestrator.fleet.results import (
     DeviceResult,
     DeviceStatus,
@@ -9,6 +14,7 @@ from orchestrator.fleet.results import (
     FleetStatus,
     ModelStatus,
 )
+from orchestrator.fleet.rollback import rollback
 
 __all__ = [
     "DeviceResult",

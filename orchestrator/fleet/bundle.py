@@ -4,14 +4,16 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from orchestrator.builder_result import Tensor
+from orchestrator.building.context import Context
+from orchestrator.building.sources import ResolvedEngine
 from orchestrator.files import write_atomically
 from orchestrator.fleet.desired import DesiredEngine, release_id
 from orchestrator.fleet.drift import Assessment
-from orchestrator.fleet.resolver import Supplied, model_bytes
 from orchestrator.fleet.snapshot import ReleasedEngine
-from orchestrator.store.manifest import DeliveredFile, Manifest, PluginFile, Tensor
+from orchestrator.fleet.steps import Change, load_checks
+from orchestrator.store.manifest import DeliveredFile, Manifest, PluginFile
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class _File:
 class ReleaseBundle:
     """An engine that the device has sound stays as it is, even if the store has another build."""
 
-    def __init__(self, assessment: Assessment, supplied: Mapping[str, Supplied]) -> None:
+    def __init__(self, assessment: Assessment, resolved: Mapping[str, ResolvedEngine]) -> None:
         self.assessment = assessment
         self.device = assessment.device
         self.id = release_id(assessment.wanted)
@@ -36,11 +38,11 @@ class ReleaseBundle:
         parts = []
         for wanted in assessment.wanted:
             own = self.device.snapshot.intact(wanted.file, wanted.key)
-            entry = None if own else supplied[wanted.key].entry
-            if manifest := own or supplied[wanted.key].manifest:
+            entry = None if own else resolved[wanted.key].entry
+            if manifest := own or resolved[wanted.key].manifest:
                 parts.append((wanted, manifest, entry.folder if entry else None))
             else:
-                self.unbuilt_bytes += model_bytes(wanted)
+                self.unbuilt_bytes += wanted.model_bytes
         # Engines that need one plugin each come with their own copy. The newest serves them all.
         for _, manifest, folder in sorted(parts, key=lambda part: part[1].created.timestamp()):
             self._files |= {plugin.file: _stored(plugin, folder) for plugin in manifest.plugins}
@@ -52,16 +54,16 @@ class ReleaseBundle:
     def bytes_to_send(self) -> int:
         return self.unbuilt_bytes + sum(file.size for file in self._missing().values())
 
-    @property
-    def largest_file(self) -> int:
-        return max(file.size for file in self._files.values())
-
-    def order(self) -> dict[str, Any]:
+    def change(self, context: Context) -> Change:
+        """What the device's install step is told."""
         engines = {file: engine.model_dump(mode="json") for file, engine in self._engines.items()}
-        holds = self.device.snapshot.holds
-        return {
-            "release": {"id": self.id, "engines": engines},
-            "files": {
+        holds, largest = self.device.snapshot.holds, max(f.size for f in self._files.values())
+        return Change(
+            detail=self.assessment.changes,
+            lifts=[hold.id for hold in holds if hold.covers(self.assessment.wanted)],
+            load_checks=load_checks(self.device, self._engines, largest, context),
+            release={"id": self.id, "engines": engines},
+            files={
                 name: {
                     "sha256": file.sha256,
                     "size": file.size,
@@ -69,9 +71,7 @@ class ReleaseBundle:
                 }
                 for name, file in self._files.items()
             },
-            "lifts": [hold.id for hold in holds if hold.covers(self.assessment.wanted)],
-            "detail": self.assessment.changes,
-        }
+        )
 
     def inputs(self, scratch: Path) -> dict[str, Path]:
         paths = {}

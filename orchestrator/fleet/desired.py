@@ -13,7 +13,8 @@ from orchestrator.errors import Blocked, InputError, suggest
 from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import ModelSet, find_models, overlay
 from orchestrator.options import Options
-from orchestrator.planning import check_options, make_plan
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.route import check_options
 from orchestrator.platforms.facts import Fingerprint, Target
 from orchestrator.store.identity import Identity, identify
 from orchestrator.values import digest_of
@@ -98,7 +99,7 @@ def _merge(host: Host, tables: Sequence[Deploy], config: Config) -> Deployment:
 class DesiredEngine:
     """One model with one set of options, for one fingerprint."""
 
-    selection: ModelSet
+    model_set: ModelSet
     model: Model
     fingerprint: Fingerprint
     identity: Identity
@@ -111,15 +112,19 @@ class DesiredEngine:
         """The same on every device whatever the precision, so one application config serves all."""
         return self.model.engine.file_name()
 
+    @property
+    def model_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.model.files.values())
+
     def request_on(self, target: Target) -> BuildRequest:
-        plan = make_plan(self.model, self.selection.options, target)
+        plan = make_plan(self.model, self.model_set.options, target)
         if plan.environment.fingerprint != self.fingerprint:
             raise Blocked(
                 f"{self.model.name} would be built with TensorRT {plan.environment.tensorrt}, "
                 f"and the application uses {self.fingerprint.tensorrt}.",
                 "Leave out `generation` and `image`, or declare the host's `tensorrt`.",
             )
-        return BuildRequest(self.selection, plan, self.identity)
+        return BuildRequest(self.model_set, plan, self.identity)
 
 
 def release_id(engines: Iterable[DesiredEngine]) -> str:
@@ -131,7 +136,7 @@ class DesiredState:
 
     def __init__(self, deployments: Sequence[Deployment], context: Context) -> None:
         self._context = context
-        self._selections: dict[tuple[str, str], ModelSet] = {}
+        self._model_sets: dict[tuple[str, str], ModelSet] = {}
         self._wanted: dict[tuple[int, Fingerprint], DesiredEngine] = {}
         for deployment in deployments:
             files = [model.engine.file_name() for _, model in self.models(deployment)]
@@ -143,26 +148,26 @@ class DesiredState:
                 )
 
     def models(self, deployment: Deployment) -> list[tuple[ModelSet, Model]]:
-        selections = [self._select(name, options) for name, options in deployment.models.items()]
-        return [(selection, model) for selection in selections for model in selection.models]
+        model_sets = [self._select(name, options) for name, options in deployment.models.items()]
+        return [(model_set, model) for model_set in model_sets for model in model_set.models]
 
     def engines(self, deployment: Deployment, fingerprint: Fingerprint) -> list[DesiredEngine]:
         return [self._want(*found, fingerprint) for found in self.models(deployment)]
 
     def _select(self, name: str, options: Options) -> ModelSet:
         variant = name, options.model_dump_json(exclude_unset=True)
-        if variant not in self._selections:
-            self._selections[variant] = selection = find_models(name, options, self._context.config)
-            for model in selection.models:
-                check_options(model, selection.options)
-        return self._selections[variant]
+        if variant not in self._model_sets:
+            self._model_sets[variant] = model_set = find_models(name, options, self._context.config)
+            for model in model_set.models:
+                check_options(model, model_set.options)
+        return self._model_sets[variant]
 
-    def _want(self, selection: ModelSet, model: Model, fingerprint: Fingerprint) -> DesiredEngine:
+    def _want(self, model_set: ModelSet, model: Model, fingerprint: Fingerprint) -> DesiredEngine:
         variant = id(model), fingerprint
         if variant not in self._wanted:
-            identity = identify(model, selection.options, fingerprint, self._context.store.digests)
+            identity = identify(model, model_set.options, fingerprint, self._context.store.digests)
             key, source = digest_of(identity), digest_of(identity | {"fingerprint": {}})
             self._wanted[variant] = DesiredEngine(
-                selection, model, fingerprint, identity, key, source
+                model_set, model, fingerprint, identity, key, source
             )
         return self._wanted[variant]

@@ -1,19 +1,39 @@
-"""How each device differs from what is declared, and what stands in the way of mending that."""
+"""`fleet status`: how each device differs from the desired state, and what blocks an update."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from orchestrator.errors import Blocked, InputError, OrchestrateError, Unreachable
+from orchestrator.events import Listener
 from orchestrator.fleet.desired import DesiredEngine, DesiredState, release_id
-from orchestrator.fleet.results import DeviceStatus, ModelStatus, State
+from orchestrator.fleet.results import DeviceStatus, FleetStatus, ModelStatus, State
+from orchestrator.fleet.session import open_fleet
 from orchestrator.fleet.snapshot import Snapshot
 from orchestrator.fleet.survey import Device, Survey, UnavailableDevice
 from orchestrator.platforms.environment import application_environment, runtime_fingerprint
 from orchestrator.platforms.facts import Fingerprint, Target
+from orchestrator.prompts import Prompter
 from orchestrator.store.engines import Entry, Store
 from orchestrator.store.identity import differences
 from orchestrator.text import printable
+
+
+def status(
+    limit: str | Sequence[str] = (),
+    *,
+    rehash: bool = False,
+    parallel: int | None = None,
+    config: str | Path | None = None,
+    listener: Listener | None = None,
+    prompter: Prompter | None = None,
+) -> FleetStatus:
+    """Say how each device's engines compare with what is declared. This changes no device."""
+    with open_fleet(limit, config, listener, prompter, parallel=parallel) as fleet:
+        desired = fleet.desired()
+        found = fleet.survey(builders=True, rehash=rehash)
+        return FleetStatus(tuple(map(Drift(found, desired).status_of, found.chosen)))
 
 
 @dataclass(frozen=True)

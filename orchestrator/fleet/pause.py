@@ -11,7 +11,7 @@ from orchestrator.fleet.survey import Device
 from orchestrator.remote.jobs.scripts import call_script
 from orchestrator.remote.transports.base import reconnecting
 
-SECONDS_BETWEEN_SIGNS_OF_LIFE = 2
+HEARTBEAT_SECONDS = 2
 
 
 @contextmanager
@@ -20,19 +20,19 @@ def application_stopped(device: Device, context: Context) -> Iterator[None]:
     step, over = StepJob(device, "pause", context), threading.Event()
     request = {"folder": step.start().folder}
 
-    def signs_of_life() -> Iterator[bytes]:
-        while not over.wait(SECONDS_BETWEEN_SIGNS_OF_LIFE):
+    def heartbeats() -> Iterator[bytes]:
+        while not over.wait(HEARTBEAT_SECONDS):
             yield b"\n"
 
-    def hold_lease() -> None:
+    def keep_lease() -> None:
         with suppress(OrchestrateError):  # The build meets the same trouble, and reports it.
             reconnecting(
                 lambda: call_script(
-                    step.transport, "release_lease.hold", request, payload=signs_of_life()
+                    step.transport, "release_lease.keep_alive", request, payload=heartbeats()
                 )
             )
 
-    threading.Thread(target=hold_lease, daemon=True).start()
+    threading.Thread(target=keep_lease, daemon=True).start()
     try:
         reply = reconnecting(
             lambda: call_script(step.transport, "release_lease.await_stop", request)

@@ -5,22 +5,63 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from orchestrator.building.context import Context
-from orchestrator.building.local_faults import local_faults
+from orchestrator.building.context import Context, local_file_errors
+from orchestrator.building.sources import ResolvedEngine
 from orchestrator.errors import Blocked, BuildFailed, OrchestrateError
+from orchestrator.events import Listener
 from orchestrator.fleet.bundle import ReleaseBundle
-from orchestrator.fleet.desired import Deployment, DesiredState
+from orchestrator.fleet.desired import Deployment, DesiredEngine, DesiredState
 from orchestrator.fleet.drift import Assessment, Drift
-from orchestrator.fleet.resolver import EngineResolver, Supplied
+from orchestrator.fleet.resolver import EngineResolver, engine_result
 from orchestrator.fleet.results import DeviceResult, FleetResult
 from orchestrator.fleet.rollout import Delivery, Rollout
-from orchestrator.fleet.steps import StepJob, load_test, recover
+from orchestrator.fleet.session import open_fleet
+from orchestrator.fleet.steps import StepJob, recover
 from orchestrator.fleet.survey import Survey, UnavailableDevice, read_again
+from orchestrator.prompts import Prompter, Unattended
 from orchestrator.text import printable
 
 
+def refresh(
+    limit: str | Sequence[str] = (),
+    *,
+    dry_run: bool = False,
+    allow_tensor_changes: bool = False,
+    retry_held: bool = False,
+    rehash: bool = False,
+    parallel: int | None = None,
+    wave: int | None = None,
+    max_failures: int | None = None,
+    bandwidth: int | str | None = None,
+    build_on_devices: bool | None = None,
+    config: str | Path | None = None,
+    listener: Listener | None = None,
+    prompter: Prompter | None = None,
+) -> FleetResult:
+    """Build what is needed and roll it out. A setting left at `None` is as in `[fleet]`."""
+    asked = Unattended() if dry_run or not prompter else prompter
+    with open_fleet(
+        limit,
+        config,
+        listener,
+        prompter,
+        parallel=parallel,
+        wave=wave,
+        max_failures=max_failures,
+        bandwidth=bandwidth,
+        build_on_devices=build_on_devices,
+    ) as fleet:
+        return _Refresh(
+            fleet.context,
+            fleet.desired(),
+            consent=lambda question: allow_tensor_changes or asked.confirm(question),
+            dry_run=dry_run,
+            retry_held=retry_held,
+        ).run(fleet.survey(builders=True, rehash=rehash))
+
+
 @dataclass(frozen=True)
-class Refresh:
+class _Refresh:
     context: Context
     desired: DesiredState
     consent: Callable[[str], bool]
@@ -31,7 +72,8 @@ class Refresh:
         survey = survey if self.dry_run else recover(survey, self.context)
         drift = Drift(survey, self.desired, self.context.store, ignore_holds=self.retry_held)
         assessments = [drift.assess(device) for device in survey.devices]
-        supplied = self._supply(assessments, drift, survey)
+        needed = {one.key: one for a in assessments if not a.obstacle for one in a.lacking}
+        resolved = self._resolve(needed, assessments, drift, survey)
 
         results: dict[Deployment, DeviceResult] = {
             found.deployment: DeviceResult.of_error(found.deployment, found.error)
@@ -45,7 +87,7 @@ class Refresh:
                 if assessment.is_current:
                     results[deployment] = DeviceResult.of(deployment, "current", release=release)
                 else:
-                    bundles.append(_pack(assessment, supplied, consent))
+                    bundles.append(_bundle(assessment, resolved, consent))
             except OrchestrateError as error:
                 results[deployment] = DeviceResult.of_error(deployment, error, release)
 
@@ -58,26 +100,29 @@ class Refresh:
         results |= rollout.results
         return FleetResult(
             devices=tuple(results[found.deployment] for found in survey.chosen),
-            engines=tuple(one.result for one in supplied.values()),
+            engines=tuple(engine_result(needed[key], resolved[key]) for key in needed),
             halted=rollout.halted,
         )
 
-    def _supply(
-        self, assessments: Sequence[Assessment], drift: Drift, survey: Survey
-    ) -> dict[str, Supplied]:
-        supply = EngineResolver(drift, [*survey.devices, *survey.other_builders], self.context)
-        supply.assign_builders(wanted for assessment in assessments for wanted in assessment.wanted)
-        lacking = {one.key: one for a in assessments if not a.obstacle for one in a.lacking}
-        needed = list(lacking.values())
+    def _resolve(
+        self,
+        needed: dict[str, DesiredEngine],
+        assessments: Sequence[Assessment],
+        drift: Drift,
+        survey: Survey,
+    ) -> dict[str, ResolvedEngine]:
+        resolver = EngineResolver(drift, [*survey.devices, *survey.other_builders], self.context)
+        resolver.assign_builders(one for assessment in assessments for one in assessment.wanted)
+        engines = list(needed.values())
         try:
-            found = map(supply.preview, needed) if self.dry_run else supply.fetch(needed)
+            found = map(resolver.preview, engines) if self.dry_run else resolver.resolve(engines)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(self.context.left_running()) from None
-        return dict(zip(lacking, found, strict=True))
+        return dict(zip(needed, found, strict=True))
 
     def _deliver(self, bundle: ReleaseBundle, scratch: Path) -> Delivery:
         device = bundle.device
-        attempt = self._rehearse(bundle) if self.dry_run else self._install(bundle, scratch)
+        attempt = self._dry_run(bundle) if self.dry_run else self._install(bundle, scratch)
         if attempt.result.status in ("planned", "updated"):
             size, estimated = bundle.bytes_to_send, bundle.unbuilt_bytes > 0
             attempt = Delivery(replace(attempt.result, bytes=size, bytes_estimated=estimated))
@@ -85,7 +130,7 @@ class Refresh:
             self.context.reporter.about(device.host.name).note(attempt.result.status)
         return attempt
 
-    def _rehearse(self, bundle: ReleaseBundle) -> Delivery:
+    def _dry_run(self, bundle: ReleaseBundle) -> Delivery:
         details = {"reason": bundle.assessment.changes, "release": bundle.device.snapshot.current}
         return Delivery(DeviceResult.of(bundle.device.deployment, "planned", **details))
 
@@ -93,9 +138,9 @@ class Refresh:
         device, deployment = bundle.device, bundle.device.deployment
         step = StepJob(device, "install", self.context)
         try:
-            how_to_load = load_test(device, bundle.largest_file, self.context)
-            with local_faults(scratch):
-                outcome = step.run(bundle.inputs(scratch), **bundle.order(), **how_to_load)
+            change = bundle.change(self.context)
+            with local_file_errors(scratch):
+                outcome = step.run(change, bundle.inputs(scratch))
             result = outcome.result(deployment, "updated", bundle.assessment.changes)
             if outcome.status == "overtaken":
                 return self._after_another_operator(bundle, result)
@@ -118,16 +163,16 @@ class Refresh:
         return Delivery(replace(overtaken, remedy="Agree on what it should have, and run again."))
 
 
-def _pack(
-    assessment: Assessment, supplied: dict[str, Supplied], consent: Callable[[str], bool]
+def _bundle(
+    assessment: Assessment, resolved: dict[str, ResolvedEngine], consent: Callable[[str], bool]
 ) -> ReleaseBundle:
     if assessment.obstacle:
         raise assessment.obstacle
     for wanted in assessment.lacking:
-        if error := supplied[wanted.key].error:
+        if error := resolved[wanted.key].error:
             kind = BuildFailed if isinstance(error, BuildFailed) else Blocked
             raise kind(f"{wanted.model.name} was not built. {error.cause}", error.remedy)
-    bundle = ReleaseBundle(assessment, supplied)
+    bundle = ReleaseBundle(assessment, resolved)
     for change in map(printable, bundle.interface_changes()):
         if not consent(f"The tensors differ: {change}. Deploy it anyway?"):
             raise Blocked(

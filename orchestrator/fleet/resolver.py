@@ -1,55 +1,47 @@
-"""Getting each engine that devices lack: from the store, else from a device, else by one build."""
+"""The sources of each engine that devices lack: devices that have it, then hosts that can build."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 
 from orchestrator.building.context import Context
-from orchestrator.building.obtain import get_or_build
+from orchestrator.building.sources import (
+    MAX_PARALLEL_BUILDS,
+    BuildSource,
+    EngineSource,
+    ResolvedEngine,
+    get_or_build,
+    preview,
+)
 from orchestrator.config.deploy import DeploySettings
-from orchestrator.errors import Blocked, BuildFailed, InputError, OrchestrateError, Unreachable
+from orchestrator.errors import Blocked, OrchestrateError, Unreachable
 from orchestrator.fleet.desired import DesiredEngine
 from orchestrator.fleet.drift import Drift
 from orchestrator.fleet.pause import application_stopped
-from orchestrator.fleet.pull import take_engine
-from orchestrator.fleet.results import EngineResult, Source, status_of_error
+from orchestrator.fleet.pull import DeviceSource
+from orchestrator.fleet.results import EngineResult, status_of_error
 from orchestrator.fleet.steps import memory_needed_mib
 from orchestrator.fleet.survey import Device, probe_again, read_again
 from orchestrator.platforms.facts import Target
 from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.jobs.workspace import Workspace
-from orchestrator.store.engines import Entry
-from orchestrator.store.manifest import Manifest
 
 MAX_HOSTS_TRIED = 3
-"""For one engine, before its trouble counts as that of the whole group."""
-
-
-@dataclass(frozen=True)
-class Supplied:
-    result: EngineResult
-    entry: Entry | None = None
-    manifest: Manifest | None = None
-    """Known for all but an engine that is still to be built."""
-    error: OrchestrateError | None = None
-
-
-def model_bytes(wanted: DesiredEngine) -> int:
-    return sum(path.stat().st_size for path in wanted.model.files.values())
+"""For one engine, as sources and again as builders."""
 
 
 class EngineResolver:
     def __init__(self, drift: Drift, devices: Iterable[Device], context: Context) -> None:
         self._drift, self._context = drift, context
-        self._devices: dict[str, list[Device]] = {}
+        self._devices: dict[str, list[Device]] = defaultdict(list)
         for device in devices:
-            self._devices.setdefault(device.host.name, []).append(device)
+            self._devices[device.host.name].append(device)
         self._turns: dict[str, int] = {}
 
     def assign_builders(self, wanted: Iterable[DesiredEngine]) -> None:
-        """Give every engine of a fingerprint its turn among the builders, needed now or not.
+        """Spread the engines of each fingerprint over its builders, round robin.
 
-        A rerun then finds each unfinished build where it left it.
+        Engines that exist count too, so that a rerun finds an unfinished build on the same host.
         """
         counts: dict[str, int] = {}
         for one in wanted:
@@ -57,46 +49,30 @@ class EngineResolver:
                 self._turns[one.key] = counts.get(one.fingerprint.id, 0)
                 counts[one.fingerprint.id] = self._turns[one.key] + 1
 
-    def preview(self, wanted: DesiredEngine) -> Supplied:
-        if isinstance(entry := self._context.store.get(wanted.key), Entry):
-            return _ready(wanted, "store", None, entry)
-        for device, file in self._owners(wanted):
-            manifest = device.snapshot.manifest(file)
-            result = _result(wanted, "device", device.host.name, manifest)
-            return Supplied(replace(result, status="planned"), manifest=manifest)
-        try:
-            builder = self._builders(wanted)[0]
-            if self._is_short(builder, wanted) and not self._stoppable(builder):
-                raise self._short_of_memory(builder, wanted)
-        except Blocked as error:
-            return _failed(wanted, None, error)
-        return Supplied(replace(_result(wanted, "build", builder.name, None), status="planned"))
+    def preview(self, wanted: DesiredEngine) -> ResolvedEngine:
+        return preview(wanted.key, self._sources(wanted, self._context), self._context)
 
-    def fetch(self, wanted: Sequence[DesiredEngine]) -> list[Supplied]:
-        """Each host does one at a time."""
-        hosts = {one.key: self.preview(one).result.host for one in wanted}
-        return map_by_host(wanted, lambda one: hosts[one.key], self._fetch)
+    def resolve(self, wanted: Sequence[DesiredEngine]) -> list[ResolvedEngine]:
+        """Get the engines into the store. Each host supplies one at a time."""
+        hosts = {one.key: self.preview(one).host for one in wanted}
+        return map_by_host(
+            self._resolve, wanted, lambda one: hosts[one.key], parallel=MAX_PARALLEL_BUILDS
+        )
 
-    def _fetch(self, wanted: DesiredEngine) -> Supplied:
+    def _resolve(self, wanted: DesiredEngine) -> ResolvedEngine:
         context = self._context.about(f"{wanted.model.name} for {wanted.fingerprint.id}")
         try:
-            if isinstance(entry := context.store.get(wanted.key), Entry):
-                return _ready(wanted, "store", None, entry)
-            for device, file in self._owners(wanted):
-                try:
-                    entry = take_engine(device, file, wanted.file, context)
-                    return _ready(wanted, "device", device.host.name, entry)
-                except OrchestrateError as error:
-                    context.reporter.warn(f"Not taken from {device.host.name}: {error.cause}")
+            return get_or_build(wanted.key, self._sources(wanted, context), context)
         finally:
             context.reporter.done()
-        return self._build(wanted)
 
-    def _owners(self, wanted: DesiredEngine) -> list[tuple[Device, str]]:
-        if not self._context.config.fleet.take_from_devices:
-            return []
-        owners = sorted(self._drift.owners(wanted.key), key=lambda owner: not owner[0].host.builder)
-        return owners[:MAX_HOSTS_TRIED]
+    def _sources(self, wanted: DesiredEngine, context: Context) -> Iterator[EngineSource]:
+        if context.config.fleet.take_from_devices:
+            owners = sorted(self._drift.owners(wanted.key), key=lambda o: not o[0].host.builder)
+            for device, file in owners[:MAX_HOSTS_TRIED]:
+                yield DeviceSource(device, file, wanted.file, context)
+        for target in self._builders(wanted):
+            yield FleetBuildSource(wanted, target, self._devices[target.name], context)
 
     def _builders(self, wanted: DesiredEngine) -> list[Target]:
         """The hosts to try, in order."""
@@ -108,7 +84,9 @@ class EngineResolver:
                 "Mark such a host with `builder = true`, or allow `build_on_devices`.",
             )
         pool = marked or peers
-        roomy = [t for t in pool if t.facts.building or not self._is_short(t, wanted)] or pool
+        roomy = [
+            t for t in pool if t.facts.building or not _shortage(t, self._devices[t.name], wanted)
+        ] or pool
         turn = self._turns[wanted.key] % len(roomy)
         ordered = {target.name: target for target in (*roomy[turn:], *roomy[:turn], *pool)}
         able: list[Target] = []
@@ -125,85 +103,82 @@ class EngineResolver:
             raise obstacles[0]
         return able
 
-    def _build(self, wanted: DesiredEngine) -> Supplied:
-        try:
-            builders = self._builders(wanted)
-        except Blocked as error:
-            return _failed(wanted, None, error)
-        failures = []
-        for builder in builders:
-            context = self._context.about(f"{wanted.model.name} on {builder.name}")
-            try:
-                return self._build_on(builder, wanted, context)
-            except (Blocked, Unreachable) as error:
-                context.reporter.warn(error.cause)
-                failures.append(_failed(wanted, builder.name, error))
-            except (BuildFailed, InputError) as error:  # Another host would only repeat it.
-                return _failed(wanted, builder.name, error)
-            finally:
-                context.reporter.done()
-        return failures[0]
 
-    def _build_on(self, builder: Target, wanted: DesiredEngine, context: Context) -> Supplied:
-        builder = probe_again(builder.host, context)  # Earlier builds may have taken hours.
-        with ExitStack() as pauses:
-            if self._is_short(builder, wanted):
-                builder = self._make_room(builder, wanted, pauses, context)
-            obtained = get_or_build(wanted.request_on(builder), context)
-        if not obtained.built:  # Another command on this machine was building it.
-            return _ready(wanted, "store", None, obtained.entry)
-        return _ready(wanted, "build", builder.name, obtained.entry)
+class FleetBuildSource(EngineSource):
+    """A build on a host of the fleet, whose application may have to stop to free memory."""
 
-    def _make_room(
-        self, builder: Target, wanted: DesiredEngine, pauses: ExitStack, context: Context
-    ) -> Target:
+    kind = "build"
+
+    def __init__(
+        self, wanted: DesiredEngine, target: Target, devices: list[Device], context: Context
+    ) -> None:
+        self.host = target.name
+        self._wanted, self._target, self._devices = wanted, target, devices
+        self._stoppable = [device for device in devices if device.deployment.settings.stop]
+        self._earlier_stages = context.reporter
+        self._context = context.about(f"{wanted.model.name} on {target.name}")
+
+    def preview(self) -> ResolvedEngine:
+        if not self._stoppable and (shortage := self._shortage()):
+            raise shortage
+        return ResolvedEngine("build", self.host)
+
+    def fetch(self) -> ResolvedEngine:
+        self._earlier_stages.done()
+        with ExitStack() as stack:
+            stack.callback(self._context.reporter.done)
+            self._probe()  # Earlier builds may have taken hours.
+            if self._shortage():
+                self._free_memory(stack)
+            return BuildSource(self._wanted.request_on(self._target), self._context).fetch()
+
+    def falls_back(self, error: OrchestrateError) -> bool:
+        """Another host would only repeat a failed build or bad input."""
+        if is_this_hosts := isinstance(error, Blocked | Unreachable):
+            self._context.reporter.warn(error.cause)
+        return is_this_hosts
+
+    def _free_memory(self, stack: ExitStack) -> None:
+        context = self._context
         # A build that is running there has the memory, and this one attaches to it or waits.
-        jobs = Workspace(context.connections.open(builder.host)).list()
+        jobs = Workspace(context.connections.open(self._target.host)).list()
         is_building = any(job.is_active and job.id.startswith("build-") for job in jobs)
-        for device in self._stoppable(builder):
+        for device in self._stoppable:
             if not (is_building and read_again(device, context).snapshot.stopped):
-                pauses.enter_context(application_stopped(device, context))
-        builder = probe_again(builder.host, context)
-        if self._is_short(builder, wanted) and not is_building:
-            raise self._short_of_memory(builder, wanted)
-        return builder
+                stack.enter_context(application_stopped(device, context))
+        self._probe()
+        if not is_building and (shortage := self._shortage()):
+            raise shortage
 
-    def _stoppable(self, target: Target) -> list[Device]:
-        return [d for d in self._devices.get(target.name, ()) if d.deployment.settings.stop]
+    def _probe(self) -> None:
+        self._target = probe_again(self._target.host, self._context)
 
-    def _needed_mib(self, target: Target, wanted: DesiredEngine) -> int:
-        settings = [device.deployment.settings for device in self._devices.get(target.name, ())]
-        return max(
-            memory_needed_mib(settings, model_bytes(wanted))
-            for settings in settings or [DeploySettings()]
-        )
-
-    def _is_short(self, target: Target, wanted: DesiredEngine) -> bool:
-        free = target.facts.memory_free_mib
-        return free is not None and free < self._needed_mib(target, wanted)
-
-    def _short_of_memory(self, target: Target, wanted: DesiredEngine) -> Blocked:
-        return Blocked(
-            f"The build needs {self._needed_mib(target, wanted)} MiB of free memory, "
-            f"and {target.name} has {target.facts.memory_free_mib} MiB.",
-            "Give its [[deploy]] table a `stop` command that frees it, or set `min_free_mib`.",
-        )
+    def _shortage(self) -> Blocked | None:
+        return _shortage(self._target, self._devices, self._wanted)
 
 
-def _result(
-    wanted: DesiredEngine, source: Source, host: str | None, manifest: Manifest | None
-) -> EngineResult:
-    size = sum(file.size for file in manifest.delivered) if manifest else None
-    return EngineResult(
-        wanted.model.name, wanted.key, wanted.fingerprint, source, "ready", host, size
+def _shortage(target: Target, devices: Sequence[Device], wanted: DesiredEngine) -> Blocked | None:
+    """The error for a host that has too little free memory to build an engine."""
+    declared = [device.deployment.settings for device in devices] or [DeploySettings()]
+    needed = max(memory_needed_mib(settings, wanted.model_bytes) for settings in declared)
+    if (free := target.facts.memory_free_mib) is None or free >= needed:
+        return None
+    return Blocked(
+        f"The build needs {needed} MiB of free memory, and {target.name} has {free} MiB.",
+        "Give its [[deploy]] table a `stop` command that frees it, or set `min_free_mib`.",
     )
 
 
-def _ready(wanted: DesiredEngine, source: Source, host: str | None, entry: Entry) -> Supplied:
-    return Supplied(_result(wanted, source, host, entry.manifest), entry, entry.manifest)
-
-
-def _failed(wanted: DesiredEngine, host: str | None, error: OrchestrateError) -> Supplied:
-    result = _result(wanted, "build", host, None)
-    result = replace(result, status=status_of_error(error), reason=error.cause, remedy=error.remedy)
-    return Supplied(result, error=error)
+def engine_result(wanted: DesiredEngine, found: ResolvedEngine) -> EngineResult:
+    error, manifest = found.error, found.manifest
+    return EngineResult(
+        wanted.model.name,
+        wanted.key,
+        wanted.fingerprint,
+        found.source,
+        status_of_error(error) if error else "ready" if found.entry else "planned",
+        found.host,
+        size=sum(file.size for file in manifest.delivered) if manifest else None,
+        reason=error.cause if error else None,
+        remedy=error.remedy if error else None,
+    )

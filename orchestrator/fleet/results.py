@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from orchestrator.building.sources import SourceKind
 from orchestrator.errors import Blocked, InputError, OrchestrateError, Unreachable
 from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.snapshot import HistoryEntry
@@ -15,7 +16,6 @@ State = Literal["current", "stale", "missing", "blocked", "unreachable"]
 Status = Literal[
     "current", "planned", "updated", "rolled_back", "skipped", "blocked", "failed", "unreachable"
 ]
-Source = Literal["store", "device", "build"]
 ErrorStatus = Literal["blocked", "failed", "unreachable"]
 
 _EXIT_CODES = {"stale": 1, "missing": 1, "failed": 1, "blocked": 3, "unreachable": 4}
@@ -81,7 +81,7 @@ class EngineResult:
     model: str
     key: str
     fingerprint: Fingerprint
-    source: Source
+    source: SourceKind
     status: Literal["planned", "ready"] | ErrorStatus
     host: str | None = None
     size: int | None = None

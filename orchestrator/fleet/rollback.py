@@ -1,39 +1,62 @@
 """`fleet rollback`: every device returns to its previous release, at once and with no transfer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from orchestrator.building.context import Context
 from orchestrator.errors import Blocked, OrchestrateError
+from orchestrator.events import Listener
 from orchestrator.fleet.results import DeviceResult, FleetResult
+from orchestrator.fleet.session import open_fleet
 from orchestrator.fleet.snapshot import Snapshot
-from orchestrator.fleet.steps import StepJob, load_test, recover
-from orchestrator.fleet.survey import Device, Survey, UnavailableDevice
-from orchestrator.fleet.visits import visit
+from orchestrator.fleet.steps import Change, StepJob, load_checks, recover
+from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, map_fleet
+from orchestrator.prompts import Prompter
 
 
-def roll_back(survey: Survey, context: Context, *, further: bool, dry_run: bool) -> FleetResult:
+def rollback(
+    limit: str | Sequence[str] = (),
+    *,
+    dry_run: bool = False,
+    further: bool = False,
+    parallel: int | None = None,
+    config: str | Path | None = None,
+    listener: Listener | None = None,
+    prompter: Prompter | None = None,
+) -> FleetResult:
+    """Return each device to its previous release. No model file or stored engine is needed."""
+    with open_fleet(limit, config, listener, prompter, parallel=parallel) as fleet:
+        return _roll_back(
+            fleet.survey(builders=False), fleet.context, further=further, dry_run=dry_run
+        )
+
+
+def _roll_back(survey: Survey, context: Context, *, further: bool, dry_run: bool) -> FleetResult:
     survey = survey if dry_run else recover(survey, context)
     # The releases that devices are going back to, or have gone back to already.
-    refuges = {
+    destinations = {
         release.id
         for snapshot in (device.snapshot for device in survey.devices)
         if (release := snapshot.live if _has_gone_back(snapshot) else snapshot.previous)
     }
 
-    def undo(found: Device | UnavailableDevice) -> DeviceResult:
+    def roll_back_one(found: Device | UnavailableDevice) -> DeviceResult:
         if isinstance(found, UnavailableDevice):
             return DeviceResult.of_error(found.deployment, found.error)
         release = found.snapshot.current
-        if not further and (reason := _why_stay(found.snapshot, refuges)):
+        if not further and (reason := _why_stay(found.snapshot, destinations)):
             remedy = "--further takes it back one more."
             details = {"reason": reason, "remedy": remedy, "release": release}
             return DeviceResult.of(found.deployment, "skipped", **details)
         try:
-            return _undo(found, context, dry_run)
+            return _switch_back(found, context, dry_run)
         except OrchestrateError as error:
             return DeviceResult.of_error(found.deployment, error)
 
-    return FleetResult(tuple(visit(survey.chosen, lambda f: f.deployment.host, undo, context)))
+    return FleetResult(
+        tuple(map_fleet(roll_back_one, survey.chosen, lambda f: f.deployment.host, context))
+    )
 
 
 def _has_gone_back(snapshot: Snapshot) -> bool:
@@ -48,16 +71,16 @@ def _has_gone_back(snapshot: Snapshot) -> bool:
     return last.event == "rolled back" or (last.event == "failed" and was_update)
 
 
-def _why_stay(snapshot: Snapshot, refuges: set[str]) -> str | None:
+def _why_stay(snapshot: Snapshot, destinations: set[str]) -> str | None:
     """So that a rerun, or a rollback of a halted rollout, takes no device back too far."""
     if _has_gone_back(snapshot):
         return "it has gone back already"
-    if snapshot.live and snapshot.live.id in refuges:
+    if snapshot.live and snapshot.live.id in destinations:
         return "it has the release that the others go back to"
     return None
 
 
-def _undo(device: Device, context: Context, dry_run: bool) -> DeviceResult:
+def _switch_back(device: Device, context: Context, dry_run: bool) -> DeviceResult:
     deployment, snapshot = device.deployment, device.snapshot
     if not (previous := snapshot.previous):
         error = Blocked(f"{device.host.name} has no previous release in {deployment.path}.")
@@ -66,12 +89,9 @@ def _undo(device: Device, context: Context, dry_run: bool) -> DeviceResult:
     if dry_run:
         return DeviceResult.of(deployment, "planned", reason=detail, release=snapshot.current)
     largest = max((file.size for file in previous.files.values()), default=0)
-    outcome = StepJob(device, "rollback", context).run(
-        to=previous.name,
-        detail=detail,
-        lifts=[previous.id],
-        **load_test(device, largest, context),
-    )
+    checks = load_checks(device, previous.engines, largest, context)
+    change = Change(detail, [previous.id], checks, to=previous.name)
+    outcome = StepJob(device, "rollback", context).run(change)
     result = outcome.result(deployment, "rolled_back", detail)
     if result.status == "blocked" and not result.remedy:
         return replace(result, remedy="Put the old model back, and refresh to build it anew.")

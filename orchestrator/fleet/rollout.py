@@ -8,7 +8,7 @@ from orchestrator.building.context import Context
 from orchestrator.fleet.bundle import ReleaseBundle
 from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.results import DeviceResult
-from orchestrator.fleet.visits import visit
+from orchestrator.fleet.survey import map_fleet
 
 _SUCCESSES = ("updated", "current", "planned")
 _BAD_EVENTS = ("refused", "failed", "abandoned")
@@ -64,7 +64,7 @@ class Rollout:
             if done.blames_release:
                 self._count_failure(device.host.name, is_canary=number == 0)
 
-        visit(bundles, lambda bundle: bundle.device.host, attempt, self._context)
+        map_fleet(attempt, bundles, lambda bundle: bundle.device.host, self._context)
 
     def _count_failure(self, host: str, *, is_canary: bool) -> None:
         self._failures.append(host)

@@ -16,9 +16,10 @@ from pydantic import (
     WrapValidator,
 )
 
+from orchestrator.builder_result import Tensor
 from orchestrator.errors import InputError
 from orchestrator.fleet.desired import DesiredEngine, release_id
-from orchestrator.store.manifest import FileName, Manifest, Sha256, Tensor, parse_manifest
+from orchestrator.store.manifest import FileName, Manifest, Sha256, parse_manifest
 from orchestrator.text import printable
 from orchestrator.values import Record, digest_of
 

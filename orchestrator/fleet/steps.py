@@ -4,25 +4,27 @@ import getpass
 import json
 import secrets
 import socket
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.building.context import Context
+from orchestrator.building.jobs import load_spec
 from orchestrator.config.deploy import DeploySettings
 from orchestrator.errors import BuildFailed, OrchestrateError, Unreachable
 from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.results import DeviceResult, Status
-from orchestrator.fleet.snapshot import Line, ReleaseName
-from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, read_again
-from orchestrator.fleet.visits import visit
+from orchestrator.fleet.snapshot import Line, ReleasedEngine, ReleaseName
+from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, map_fleet, read_again
+from orchestrator.job_spec import JobSpec, RunSpec
 from orchestrator.platforms.environment import application_environment
-from orchestrator.platforms.facts import Target
 from orchestrator.platforms.hardware import BUILDER_MEMORY_MIB, MIB
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job, JobStatus
 from orchestrator.remote.jobs.scripts import parse_reply, read_reply
 from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.runners.docker.gpu_access import gpu_access
 from orchestrator.remote.runners.native import NativeLauncher
 from orchestrator.remote.transports.base import Transport
 from orchestrator.values import Record
@@ -31,6 +33,40 @@ Action = Literal["install", "rollback", "pause", "settle"]
 
 _COMMANDS = {"stop", "restart", "health"}
 """They may hold a token, so they travel in the job's environment and not in its files."""
+
+
+@dataclass(frozen=True)
+class LoadChecks:
+    specs: dict[str, RunSpec]
+    container: dict[str, Any] | None
+    memory_mib: int
+
+
+@dataclass(frozen=True)
+class Change:
+    """A switch to a new `release` with its `files`, or back `to` one that the device has."""
+
+    detail: str
+    lifts: list[str]
+    """The holds that end if the switch succeeds."""
+    load_checks: LoadChecks
+    release: dict[str, Any] | None = None
+    files: dict[str, Any] | None = None
+    to: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSpec(JobSpec):
+    """The job.json of builders/onboard/release.py."""
+
+    action: Action
+    path: str
+    revision: int
+    by: str
+    timeout: float
+    health_wait: float
+    keep: int
+    change: Change | None
 
 
 class Outcome(Record):
@@ -60,26 +96,32 @@ class StepJob:
     def transport(self) -> Transport:
         return self._workspace.transport
 
-    def run(self, inputs: dict[str, Path] | None = None, **order: Any) -> Outcome:
+    def run(self, change: Change | None = None, inputs: dict[str, Path] | None = None) -> Outcome:
         try:
-            self.start(inputs, **order)
+            self.start(change, inputs)
             return self.finish()
         finally:
             self._reporter.done()
 
-    def start(self, inputs: dict[str, Path] | None = None, **order: Any) -> JobStatus:
+    def start(
+        self, change: Change | None = None, inputs: dict[str, Path] | None = None
+    ) -> JobStatus:
         deployment = self._device.deployment
-        spec = deployment.settings.model_dump(exclude=_COMMANDS) | {
-            "action": self._action,
-            "path": deployment.path,
-            "revision": self._device.snapshot.revision,
-            "by": operator(),
-        }
+        spec = StepSpec(
+            action=self._action,
+            path=deployment.path,
+            revision=self._device.snapshot.revision,
+            by=operator(),
+            timeout=deployment.settings.timeout,
+            health_wait=deployment.settings.health_wait,
+            keep=deployment.settings.keep,
+            change=change,
+        )
         commands = deployment.settings.model_dump(include=_COMMANDS)
         job = Job(
             id=self._id,
             title=f"{self._action} in {deployment.path}",
-            spec=spec | order,
+            spec=spec,
             inputs=inputs or {},
             command=(PYTHON, "-m", "builders.onboard.release"),
             secrets={"ORCHESTRATE_COMMANDS": json.dumps(commands)},
@@ -121,32 +163,19 @@ def memory_needed_mib(settings: DeploySettings, size: int) -> int:
     return BUILDER_MEMORY_MIB + size // MIB if declared is None else declared
 
 
-def load_test(device: Device, largest_file: int, context: Context) -> dict[str, Any]:
-    """The part of an order that says how to load engines where the application runs."""
-    environment = application_environment(device.target)
-    return {
-        "memory_mib": memory_needed_mib(device.deployment.settings, largest_file),
-        "loader": {
-            "generation": environment.generation,
-            "tensorrt": environment.tensorrt,
-            "image": environment.image,
-            "docker_flags": _docker_flags(device.target, context) if environment.image else [],
-        },
+def load_checks(
+    device: Device, engines: Mapping[str, ReleasedEngine], largest_file: int, context: Context
+) -> LoadChecks:
+    """How to load each engine of a release where the application runs."""
+    environment, container = application_environment(device.target), None
+    if environment.image:
+        access = gpu_access(context.connections.open(device.host), device.target.facts)
+        container = {"image": environment.image, **asdict(access)}
+    specs = {
+        file: load_spec(environment, [file, *engine.plugins], engine.dla_core)
+        for file, engine in engines.items()
     }
-
-
-def _docker_flags(target: Target, context: Context) -> list[str]:
-    from orchestrator.remote.runners.docker.gpu_access import gpu_access
-
-    access = gpu_access(context.connections.open(target.host), target.facts)
-    variables = {"HOME": "/tmp", "LC_ALL": "C.UTF-8"} | access.variables
-    return [
-        *("--network=none", "--cap-drop=ALL", "--userns=host", "--no-healthcheck"),
-        f"--runtime={access.runtime}" if access.runtime else "--gpus=all",
-        *(f"--env={name}={value}" for name, value in variables.items()),
-        *(f"--group-add={group}" for group in access.groups),
-        *(f"--volume={path}:{path}:ro" for path in access.lent_files),
-    ]
+    return LoadChecks(specs, container, memory_needed_mib(device.deployment.settings, largest_file))
 
 
 def recover(survey: Survey, context: Context) -> Survey:
@@ -166,7 +195,7 @@ def recover(survey: Survey, context: Context) -> Survey:
             return UnavailableDevice(device.deployment, error)
 
     unsettled = [device for device in survey.devices if device.snapshot.unsettled]
-    after = iter(visit(unsettled, lambda device: device.host, finish, context))
+    after = iter(map_fleet(finish, unsettled, lambda device: device.host, context))
     chosen = [
         next(after) if isinstance(found, Device) and found.snapshot.unsettled else found
         for found in survey.chosen

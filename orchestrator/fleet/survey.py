@@ -1,7 +1,8 @@
 """Looking at the fleet. The truth is what the devices say, never a record on this machine."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from orchestrator.building.context import Context
@@ -9,8 +10,8 @@ from orchestrator.config.hosts import Host
 from orchestrator.errors import Blocked, OrchestrateError
 from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.snapshot import FORMAT_VERSION, Snapshot
-from orchestrator.fleet.visits import visit
 from orchestrator.platforms.facts import Target
+from orchestrator.remote.fanout import Item, Result, map_by_host
 from orchestrator.remote.jobs.scripts import call_script, read_reply
 from orchestrator.remote.targets import UnavailableTarget, probe_hosts
 from orchestrator.remote.transports.base import reconnecting
@@ -83,7 +84,7 @@ def survey(
             reporter.progress(next(finished) / len(hosts))
 
     reporter.stage(f"looking at {len(hosts)} host{'s' * (len(hosts) != 1)}")
-    found = list(itertools.chain(*visit(hosts, lambda host: host, look_at, context)))
+    found = list(itertools.chain(*map_fleet(look_at, hosts, lambda host: host, context)))
     reporter.done()
     return Survey(
         chosen=[one for one in found if one.deployment.host.name in chosen],
@@ -115,3 +116,21 @@ def _read(host: Host, paths: list[str], context: Context, rehash: bool) -> list[
                 f"{path} on {host.name} has the format of a later release.", "Upgrade orchestrate."
             )
     return [read_reply(host, Snapshot, reply.get(path)) for path in paths]
+
+
+def map_fleet(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    host_of: Callable[[Item], Host],
+    context: Context,
+) -> list[Result]:
+    """`map_by_host` with at most `parallel` connections open, since a fleet may have thousands."""
+
+    def disconnect(item: Item) -> None:
+        with suppress(OrchestrateError):  # `work` has met the same bad address.
+            context.connections.open(host_of(item)).close()
+
+    parallel = context.config.fleet.parallel
+    return map_by_host(
+        work, items, lambda item: host_of(item).name, parallel=parallel, finish=disconnect
+    )

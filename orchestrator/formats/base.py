@@ -28,6 +28,7 @@ from orchestrator.options import (
 if TYPE_CHECKING:
     from orchestrator.data.batches import Batcher
     from orchestrator.graph.graph import Graph
+    from orchestrator.job_spec import CaffeSource, UffSource, UffSpec
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,13 @@ class Route:
 class NativeSource:
     """A model as TensorRT's own Caffe or UFF parser takes it."""
 
-    source: dict[str, Any]
-    """The `source` of the build's job.json."""
+    source: CaffeSource | UffSource
     files: dict[str, Path]
     """The job's inputs, by the name that `source` gives them under `in/`."""
     outputs: dict[str, str]
     """For each output of the engine, the output of the reference graph that it must match."""
-    uff_job: dict[str, Any] | None = None
-    """A job.json that turns `files` into the `model.uff` that `source` names."""
+    uff_job: UffSpec | None = None
+    """The job that turns `files` into the `model.uff` that `source` names."""
 
 
 @dataclass(frozen=True)

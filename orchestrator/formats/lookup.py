@@ -9,7 +9,7 @@ from orchestrator.errors import InputError, suggest
 from orchestrator.formats import caffe, darknet, modnet, onnx, ssd
 from orchestrator.formats.base import Model
 from orchestrator.formats.catalog import catalog_entry_for
-from orchestrator.options import PATH_OPTIONS, Options
+from orchestrator.options import Options
 
 # A conventional name is looked up in this order.
 FORMATS = {
@@ -45,7 +45,7 @@ def find_models(
         source, name, root = entry.source, source, config.path.parent
         if _is_path(source):
             source = str(beside(config.path, source))
-    paths = {key: path.absolute() for key in PATH_OPTIONS if (path := getattr(options, key))}
+    paths = {key: value.absolute() for key, value in options if isinstance(value, Path)}
     options = options.model_copy(update=paths)
     folders = tuple(folder.absolute() for folder in folders or (root, root / "models"))
     if _is_path(source):

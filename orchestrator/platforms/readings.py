@@ -3,21 +3,13 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from orchestrator.platforms.boards import identify, jetpack_of
 from orchestrator.platforms.facts import DockerFacts, Facts
-from orchestrator.text import printable
-from orchestrator.values import Record, parse_version
+from orchestrator.text import one_line
+from orchestrator.values import Record, Text, parse_version
 
-MAX_TEXT = 400
-
-
-def one_line(text: str) -> str:
-    return printable(" ".join(text.replace("\0", " ").split()))[:MAX_TEXT]
-
-
-Text = Annotated[str, AfterValidator(one_line)]
 Count = Annotated[int, Field(ge=0, lt=1 << 64)]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from orchestrator.checks import Check
 from orchestrator.heads.metrics import Accuracy
 from orchestrator.values import Record
 
@@ -53,3 +54,10 @@ class Int8Report(Record):
         if self.fp16_layers:
             parts.append(f"layers kept in FP16: {len(self.fp16_layers)}")
         return "; ".join(parts) + "."
+
+    def as_check(self) -> Check:
+        """The report as a manifest stores it."""
+        figures = self.model_dump(mode="json", exclude={"status", "reason"})
+        return Check(
+            status=self.status, reason=self.reason, figures={"summary": self.summary, **figures}
+        )

@@ -1,45 +1,66 @@
-"""Work that runs in parallel across lanes, and in order within each."""
+"""The one way to work on many hosts at once."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
-MAX_PARALLEL_LANES = 16
+MAX_PARALLEL_HOSTS = 32
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def map_by_host(
-    items: Sequence[Item], lane_of: Callable[[Item], Hashable], work: Callable[[Item], Result]
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    host_of: Callable[[Item], Hashable],
+    *,
+    parallel: int = MAX_PARALLEL_HOSTS,
+    finish: Callable[[Item], object] = lambda _: None,
 ) -> list[Result]:
-    """The results, in the order of `items`.
+    """Like `map`. Hosts run in parallel, and one host's items run one after another.
 
-    The threads are daemons, unlike an executor's: Ctrl-C must not wait for a half-hour build.
+    `finish` is called for each host, with its first item, when its work ends. After an exception
+    no further host is started, and the exception is raised once the others have ended.
     """
-    lanes: dict[Hashable, list[int]] = {}
+    by_host: dict[Hashable, list[int]] = {}
     for index, item in enumerate(items):
-        lanes.setdefault(lane_of(item), []).append(index)
-    if len(lanes) < 2:
-        return [work(item) for item in items]
-
+        by_host.setdefault(host_of(item), []).append(index)
+    waiting = deque(by_host.values())
     results: dict[int, Result] = {}
-    errors: list[Exception] = []
-    turns = threading.Semaphore(MAX_PARALLEL_LANES)
+    errors: list[BaseException] = []
 
     def run(indices: list[int]) -> None:
-        with turns:
-            try:
-                for index in indices:
-                    results[index] = work(items[index])
-            except Exception as error:
-                errors.append(error)
+        try:
+            for index in indices:
+                results[index] = work(items[index])
+        finally:
+            finish(items[indices[0]])
 
-    threads = [threading.Thread(target=run, args=[lane], daemon=True) for lane in lanes.values()]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    def worker() -> None:
+        with suppress(IndexError):  # No host is left.
+            while not errors:
+                indices = waiting.popleft()
+                try:
+                    run(indices)
+                except BaseException as error:
+                    errors.append(error)
+
+    # Daemons, unlike an executor's threads: Ctrl-C must not wait for a half-hour build.
+    count = min(parallel, len(waiting))
+    threads = [threading.Thread(target=worker, daemon=True) for _ in range(count)]
+    try:
+        if len(waiting) == 1:  # In the caller's thread, the work itself sees Ctrl-C.
+            run(waiting.pop())
+        else:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+    finally:
+        waiting.clear()
     if errors:
         raise errors[0]
     return [results[index] for index in range(len(items))]

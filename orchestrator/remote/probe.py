@@ -7,8 +7,9 @@ from pydantic import ValidationError
 from orchestrator.errors import Blocked
 from orchestrator.locations import bundled, home
 from orchestrator.platforms.facts import Facts
-from orchestrator.platforms.readings import Readings, interpret, one_line
+from orchestrator.platforms.readings import Readings, interpret
 from orchestrator.remote.transports.base import Transport
+from orchestrator.text import one_line
 
 MAX_REPLY_BYTES = 4 << 20
 DEADLINE = 90.0

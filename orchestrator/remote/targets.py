@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from orchestrator.config.hosts import Host
@@ -12,12 +11,12 @@ from orchestrator.events import SILENT, Reporter
 from orchestrator.platforms.board_types import BoardType
 from orchestrator.platforms.boards import board_named, boards
 from orchestrator.platforms.facts import Facts, Target
+from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.probe import SYSTEM_PYTHON, probe
 from orchestrator.remote.transports.address import parse_address
 from orchestrator.remote.transports.connections import Connections
 
 RTX = "rtx"
-MAX_PARALLEL_PROBES = 32
 
 
 @dataclass(frozen=True)
@@ -99,13 +98,7 @@ def probe_hosts(
         finally:
             about.done()
 
-    if len(hosts) < 2:
-        return [attempt(host) for host in hosts]
-    pool = ThreadPoolExecutor(MAX_PARALLEL_PROBES)
-    try:
-        return list(pool.map(attempt, hosts))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return map_by_host(attempt, hosts, lambda host: host.name)
 
 
 def _target_of(host: Host, facts: Facts) -> Target:

@@ -45,7 +45,6 @@ class Store:
         self.root = root or home()
         self.digests = Digests(self.root / "digests")
         self.timing_caches = TimingCaches(self.root / "timing")
-        self.calibrations = self.root / "calibration"
         self._engines = self.root / "engines"
         self._check_format()
 

@@ -9,32 +9,31 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.formats.base import Model
-from orchestrator.options import PATH_OPTIONS, Options
+from orchestrator.options import OPTIONS, Options
 from orchestrator.platforms.facts import Fingerprint
-from orchestrator.quantisation.inputs import input_digests
 from orchestrator.store.digests import Digests
+from orchestrator.strategies import strategy_for
 from orchestrator.text import require_file
 
 Identity = dict[str, dict[str, Any]]
 
-# Files count by content and shapes as the model settles them. Where UFF is made does not count.
-_NOT_AS_WRITTEN = {*PATH_OPTIONS, "size", "batch", "shape", "via"}
-_UNUSED_WITHOUT_INT8 = {"calib": None, "labels": None, "max_drop": Options().max_drop}
 _SHOWN_AS = {"tensorrt": "TensorRT", "cuda": "CUDA", "cudnn": "cuDNN", "l4t": "L4T"}
 
 
 def identify(
     model: Model, options: Options, fingerprint: Fingerprint, digests: Digests
 ) -> Identity:
-    if options.precision != "int8":
-        options = options.model_copy(update=_UNUSED_WITHOUT_INT8)
-    chosen = options.model_dump(mode="json", exclude=_NOT_AS_WRITTEN, exclude_defaults=True)
+    strategy = strategy_for(options)
+    keyed = {name: OPTIONS[name].key for name in OPTIONS if name not in strategy.unused_options}
+    by_value = {name for name in keyed if keyed[name] == "value"}
+    chosen = options.model_dump(mode="json", include=by_value, exclude_defaults=True)
     if options.preprocessing:  # Here a default counts, since it may override a preset.
         chosen["preprocessing"] = options.preprocessing.model_dump(mode="json", exclude_unset=True)
-    data = input_digests(options, digests.of)
-    if options.names:
-        require_file(options.names)
-        data["names"] = digests.of(options.names)
+    data = strategy.data_digests(digests.of)
+    for name in keyed:
+        if keyed[name] == "content" and (path := getattr(options, name)):
+            require_file(path)
+            data[name] = digests.of(path)
     identity = {
         "files": {role: digests.of(path) for role, path in model.files.items()},
         "data": data,

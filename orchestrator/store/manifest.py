@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AwareDatetime, Field, ValidationError
 
+from orchestrator.builder_result import Seconds, Tensor
 from orchestrator.checks import Check
 from orchestrator.errors import InputError
 from orchestrator.platforms.facts import Facts, Fingerprint
@@ -21,7 +22,6 @@ PLUGIN_NAME = r"lib[A-Za-z0-9_]+\.so"
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 FileName = Annotated[str, Field(pattern=r"^[^/\x00]*[^/\x00.][^/\x00]*$")]
 Bytes = Annotated[int, Field(ge=0, lt=1 << 50)]
-Seconds = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class SourceFile(Record):
@@ -40,13 +40,6 @@ class DeliveredFile(Record):
 
 class PluginFile(DeliveredFile):
     file: str = Field(pattern=f"^{PLUGIN_NAME}$")
-
-
-class Tensor(Record):
-    name: str
-    direction: Literal["input", "output"]
-    dtype: str
-    shape: tuple[int, ...] = Field(description="-1 is a dynamic dimension.")
 
 
 class EngineFile(DeliveredFile):
@@ -147,8 +140,8 @@ def manifest_path(engine: Path) -> Path:
     return engine.with_name(f"{engine.name}.json")
 
 
-def read_manifest(path: Path) -> Manifest:
-    return parse_manifest(read_text(path), str(path))
+def read_manifest(path: str | Path) -> Manifest:
+    return parse_manifest(read_text(Path(path)), str(path))
 
 
 def parse_manifest(text: str, origin: str) -> Manifest:

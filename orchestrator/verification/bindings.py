@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from orchestrator.builder_result import Tensor
 from orchestrator.checks import Check
 from orchestrator.graph.graph import TensorSpec
-from orchestrator.store.manifest import Tensor
 
 # Before TensorRT 10, these come out as their 32-bit kin.
 _NARROWED = {"int64": "int32", "float64": "float32"}

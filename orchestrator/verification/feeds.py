@@ -125,3 +125,7 @@ def read_tensors(path: Path) -> Tensors:
             f"The builder's {path.name} cannot be read: {error}.", "Run the command again."
         ) from error
     return tensors
+
+
+def read_outputs(out: Path, feed: int) -> Tensors:
+    return read_tensors(out / f"outputs-{feed}.npz")

@@ -1,27 +1,34 @@
-"""The inputs that an engine is run on, the answers that are expected, and the verdicts."""
+"""The checks that an engine must pass: its outputs and bindings against the FP32 reference."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from orchestrator.arrays import Tensors
+from orchestrator.builder_result import BuilderResult, Tensor
 from orchestrator.checks import Check
+from orchestrator.dla.placement import read_placement
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.formats.base import Model
+from orchestrator.graph.graph import Graph
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads.base import Comparison
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.options import Precision
-from orchestrator.store.manifest import Tensor
 from orchestrator.verification.bindings import compare_bindings
-from orchestrator.verification.feeds import make_feeds, write_tensors
+from orchestrator.verification.feeds import make_feeds, read_outputs, write_tensors
+
+GPU_CHECKS = ("deserialised", "bindings", "accuracy", "detections", "latency")
 
 
 class Verifier:
-    """`outputs` maps the engine's outputs to the reference's, if a parser renames them."""
+    """Makes the inputs to run an engine on, and judges what the engine gives for them.
+
+    `outputs` maps the engine's output names to the reference's, if a parser renames them.
+    """
 
     def __init__(
         self, model: Model, samples: Path | None, outputs: Mapping[str, str] | None = None
@@ -48,6 +55,26 @@ class Verifier:
         except InputError as error:  # TensorRT has plugins and operators that onnxruntime lacks.
             return error.cause
         return [{ours: a[theirs] for ours, theirs in self._names.items()} for a in answers]
+
+    def judge(self, out: Path, result: BuilderResult, precision: Precision) -> dict[str, Check]:
+        """Every GPU check, from the collected `out` folder of a job that ran the feeds."""
+        if not result.loaded:
+            raise BuildFailed(
+                "The builder did not load the engine.", "Run it again with --verbose."
+            )
+        outputs = [read_outputs(out, number) for number in range(len(self.feeds))]
+        return {
+            "deserialised": Check.judged(None),
+            "bindings": self.check_bindings(result.tensors, result.implicit_batch),
+            "accuracy": self.check_accuracy(outputs, precision),
+            "detections": self.check_detections(outputs, precision),
+            "latency": _latency(result),
+        }
+
+    def later_outputs(self, out: Path, count: int) -> Iterator[Tensors]:
+        """The outputs for `count` feeds that a job ran after ours, under the reference's names."""
+        for number in range(len(self.feeds), len(self.feeds) + count):
+            yield self.as_reference(read_outputs(out, number))
 
     def as_reference(self, outputs: Tensors) -> Tensors:
         """An engine's outputs under the reference's names."""
@@ -93,3 +120,50 @@ class Verifier:
             reordered=[ours for ours, theirs in self._names.items() if theirs in reordered],
         )
         return check(run)
+
+
+def gpu_checks_not_run(reason: str) -> dict[str, Check]:
+    return {name: Check.not_run(reason) for name in GPU_CHECKS}
+
+
+def check_placement(result: BuilderResult, graph: Graph | None, core: int | None) -> Check:
+    if core is None:
+        return Check.not_run("it was not built for a DLA")
+    if not (placement := read_placement(result.dla_log or (), result.layers, graph)):
+        return Check.not_run("this TensorRT does not say where the layers run")
+    warnings = [placement.warning] if placement.warning else []
+    if result.dla_core_selected is False:
+        warnings.append(
+            "This TensorRT's Python API cannot choose a DLA core when it loads an engine, "
+            f"so the checks did not select core {core}."
+        )
+    failure = (
+        None
+        if placement.subgraphs
+        else "no layer runs on the DLA; leave out --dla for a GPU engine"
+    )
+    return Check.judged(
+        failure,
+        summary=placement.summary,
+        core_selected=result.dla_core_selected,
+        warnings=warnings,
+        **placement.model_dump(mode="json"),
+    )
+
+
+def require_passed(checks: dict[str, Check], precision: Precision) -> None:
+    failures = [
+        f"{name}: {check.reason}" for name, check in checks.items() if check.status == "failed"
+    ]
+    if failures:
+        remedy = "Try --precision fp32, to tell rounding from a fault."
+        raise BuildFailed(
+            "\n".join(["The engine failed verification, so it was not published.", *failures]),
+            "Run it again with --verbose for TensorRT's log." if precision == "fp32" else remedy,
+        )
+
+
+def _latency(result: BuilderResult) -> Check:
+    if not (measured := result.latency_ms):
+        return Check.not_run("it was not measured")
+    return Check.judged(None, median_ms=measured.median, p95_ms=measured.p95, runs=measured.runs)

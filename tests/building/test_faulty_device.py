@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.building.builder_result import MAX_WARNINGS, read_result
+from orchestrator.builder_result import MAX_WARNINGS, read_result
 from orchestrator.cli.summaries import describe_manifest
 from orchestrator.remote.jobs.workspace import Workspace
 from orchestrator.store.manifest import parse_manifest

@@ -116,9 +116,9 @@ SAME_AS = [
 def key_of(model, fingerprint=XAVIER, **options):
     """The only user of internals. Paths start at the working folder."""
     fingerprint = orchestrator.Manifest.model_fields["fingerprint"].annotation(**fingerprint)
-    selection = find_models(model, orchestrator.Options(**options), load_config())
-    [model] = selection.models
-    return digest_of(identify(model, selection.options, fingerprint, Store().digests))
+    model_set = find_models(model, orchestrator.Options(**options), load_config())
+    [model] = model_set.models
+    return digest_of(identify(model, model_set.options, fingerprint, Store().digests))
 
 
 @pytest.fixture(autouse=True)

@@ -46,9 +46,9 @@ def test_it_is_found_from_below_and_its_paths_start_at_it(tmp_path, monkeypatch)
     assert config.hosts["gate-1"].images.base == {"a": "one", "b": "two"}
     assert config.local_host.images.mirror == "registry.example"
 
-    selection = find_models("people", Options(max_drop=1, precision="fp32"), config)
-    assert (selection.options.calib, selection.options.max_drop) == (root / "frames", 1)
-    assert selection.models[0].engine.file_name() == "people-128x64.trt"
+    model_set = find_models("people", Options(max_drop=1, precision="fp32"), config)
+    assert (model_set.options.calib, model_set.options.max_drop) == (root / "frames", 1)
+    assert model_set.models[0].engine.file_name() == "people-128x64.trt"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from orchestrator.config.load import Config
 from orchestrator.errors import Blocked
 from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
-from orchestrator.planning import choose_route
+from orchestrator.planning.route import choose_route
 from tests.support.caffe import declare_input, layer, write_caffe
 from tests.support.darknet import write_model
 from tests.support.modnet import write_modnet
@@ -41,11 +41,11 @@ class Pairing:
     def find_models(self, folder, **more):
         return find_models(self.source(folder), Options(**self.options, **more), Config(), [folder])
 
-    def evidence(self, selection, generation):
+    def evidence(self, model_set, generation):
         """By the planner's rules, `None` if it is blocked; else how it is known to work."""
         tensorrt = capabilities_of(RELEASES[generation], rtx=generation == "rtx")
         try:
-            choose_route(selection.models[0], selection.options, tensorrt)
+            choose_route(model_set.models[0], model_set.options, tensorrt)
         except Blocked:
             return None
         if generation == "trt8" and self.ran_on_gpu:

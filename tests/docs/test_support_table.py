@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from orchestrator.building.context import Context
-from orchestrator.building.obtain import get_or_build
 from orchestrator.building.request import BuildRequest
+from orchestrator.building.sources import BuildSource
 from orchestrator.config.hosts import Host
 from orchestrator.config.load import Config
 from orchestrator.errors import Blocked
-from orchestrator.planning import make_plan
+from orchestrator.planning.plan import make_plan
 from orchestrator.platforms.environment import choose_environment
 from orchestrator.platforms.facts import Facts, Target
 from orchestrator.remote.transports.connections import Connections
@@ -70,16 +70,16 @@ def uff_without_docker(tmp_path, monkeypatch):
 @pytest.mark.parametrize("pairing", PAIRINGS, ids=lambda p: f"{p.model} {p.route.strip('`')}")
 def test_the_cell_is_true(tmp_path, request, pairing, generation):
     samples = {"samples": DATA / "images"} if pairing.model == "SSD" else {}
-    selection = pairing.select(tmp_path, **samples)
-    [model] = selection.models
+    model_set = pairing.select(tmp_path, **samples)
+    [model] = model_set.models
     target, double = rtx_target() if generation == "rtx" else turing_box(tmp_path, generation)
-    if pairing.evidence(selection, generation) is None:
+    if pairing.evidence(model_set, generation) is None:
         with pytest.raises(Blocked) as refusal:
-            make_plan(model, selection.options, target)
+            make_plan(model, model_set.options, target)
         assert "--" in refusal.value.remedy or "TensorRT 7" in refusal.value.remedy
         return
 
-    plan = make_plan(model, selection.options, target)
+    plan = make_plan(model, model_set.options, target)
     assert plan.environment.generation == generation
     if generation in pairing.beyond_the_double:
         return
@@ -89,8 +89,7 @@ def test_the_cell_is_true(tmp_path, request, pairing, generation):
             request.getfixturevalue("uff_without_docker")
     with Connections() as connections:
         context = Context(Config(), connections)
-        manifest = get_or_build(
-            BuildRequest.of(selection, plan, context.store.digests), context
-        ).entry.manifest
+        request = BuildRequest.of(model_set, plan, context.store.digests)
+        manifest = BuildSource(request, context).fetch().manifest
     assert manifest.checks["accuracy"].status == ("passed" if double else "not_run")
     assert len(manifest.plugins) == len(plan.route.plugins)

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.checks import Check
 from orchestrator.fleet import DeviceStatus, FleetStatus, ModelStatus, report
-from orchestrator.fleet.page import figures
+from orchestrator.fleet.report import figures
 from orchestrator.store.manifest import read_manifest
 
 MANIFEST = read_manifest(Path(__file__).with_name("deployment-v1") / "current" / "people.trt.json")

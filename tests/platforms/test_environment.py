@@ -226,7 +226,7 @@ def test_uff_needs_x86_and_docker_but_no_gpu():
 def test_planning_an_image_loads_no_heavy_library():
     code = """if True:
         import sys
-        import orchestrator.remote.runners.base
+        import orchestrator.remote.runners
         from tests.platforms import test_environment as here
         assert here.choose(here.jetson()).image
         print({"docker", "jinja2", "numpy", "paramiko", "requests"} & set(sys.modules))"""

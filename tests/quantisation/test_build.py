@@ -10,9 +10,9 @@ from orchestrator.capabilities import capabilities_of
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.graph.topology import Topology
 from orchestrator.options import Options, Preprocessing
-from orchestrator.quantisation.attempts import Int8Build, check_int8
 from orchestrator.quantisation.cache import format_cache, read_cache
 from orchestrator.quantisation.layers import find_layers, needed_scales
+from orchestrator.quantisation.quantiser import Quantiser, check_int8
 from orchestrator.quantisation.ranges import measure_scales
 from orchestrator.quantisation.simulation import Simulation
 from tests.support.shapes import SHAPES_CFG, shapes_model, shapes_pictures
@@ -44,7 +44,7 @@ def start(tmp_path, tmp_path_factory):
     def start(tensorrt=TRT8, model=None, **options):
         model, options = model or shapes_model(), Options(precision="int8", **options)
         route, scratch = model.route(tensorrt, options), tmp_path_factory.mktemp("scratch")
-        return Int8Build(model, route, options, model.graph(route), folder=store, scratch=scratch)
+        return Quantiser(model, route, options, model.graph(route), folder=store, scratch=scratch)
 
     return start
 
@@ -53,7 +53,7 @@ def finish(build, attempt, scales, out):
     """Judge what an engine calibrated to `scales` would give."""
     (out / "calibration.cache").write_text(format_cache(scales, (8, 5, 2)))
     simulation = Simulation(attempt.graph, scales, rounds_outputs=True)
-    engine = simulation.with_int8(set(simulation.layers) - set(attempt.spec["fp16_tensors"]))
+    engine = simulation.with_int8(set(simulation.layers) - set(attempt.fp16_tensors))
     return build.judge(attempt, out, (engine(dict(np.load(f))) for f in build.feeds()), None)
 
 
@@ -62,8 +62,8 @@ def test_one_device_calibrates_for_all(start, calib, scales, tmp_path):
     attempt = build.first_attempt()
     pixels = np.load(attempt.inputs["calibration.npy"])
     assert (pixels.shape, pixels.dtype) == ((28, 3, 128, 128), np.uint8)
-    assert attempt.spec["fp16_tensors"] == list(HEADS)
-    assert len(attempt.spec["int8_tensors"]) == 12  # Nor the first, which has three channels.
+    assert attempt.fp16_tensors == list(HEADS)
+    assert len(attempt.int8_tensors) == 12  # Nor the first, which has three channels.
     report = finish(build, attempt, scales, tmp_path)
     assert (report.status, report.judged_on) == ("passed", "engine")
     assert not report.calibration.reused
@@ -72,7 +72,7 @@ def test_one_device_calibrates_for_all(start, calib, scales, tmp_path):
         TRT7, calib=shutil.copytree(calib, tmp_path / "moved"), max_drop=5, decode="plugin"
     )
     attempt = other.first_attempt()
-    assert attempt.spec["calibration"] == {"cache": "in/calibration.cache"}
+    assert attempt.calibration == {"cache": "in/calibration.cache"}
     assert attempt.inputs["calibration.cache"].read_text().startswith("TRT-7103-")
     assert scales.items() <= read_cache(attempt.inputs["calibration.cache"]).items()
     assert other.judge(attempt, tmp_path, None, None).status == "not_run"
@@ -86,7 +86,7 @@ def test_a_stale_or_damaged_calibration_is_never_used(start, scales, tmp_path):
         stream.write(b"\x01")
 
     def calibrates(**changes):
-        return "pixels" in start(**{"calib": few} | changes).first_attempt().spec["calibration"]
+        return "pixels" in start(**{"calib": few} | changes).first_attempt().calibration
 
     build = start(calib=few)
     key = finish(build, build.first_attempt(), scales, tmp_path).calibration.key
@@ -112,7 +112,7 @@ def test_the_second_build_holds_the_layer_that_real_calibration_spoilt(
 
     second = build.retry(first, report)
     assert second.fp16_layers == (*HEADS, "003_convolutional")
-    assert "cache" in second.spec["calibration"]
+    assert "cache" in second.calibration
     assert second.id != first.id
     report = finish(build, second, spoilt, tmp_path)
     assert (report.status, report.builds) == ("passed", 2)
@@ -128,7 +128,7 @@ def test_a_users_cache_has_its_sensitive_layers_found_before_any_build(
     cache.write_text(format_cache(scales | {"002_convolutional": 50.0}, (7, 1, 3)))
     attempt = start(calib=cache, samples=calib, max_drop=5).first_attempt()
     assert attempt.fp16_layers == (*HEADS, "002_convolutional")
-    assert "002_convolutional_lrelu" in attempt.spec["fp16_tensors"]
+    assert "002_convolutional_lrelu" in attempt.fp16_tensors
 
 
 def test_a_cache_alone_gives_qdq_and_no_verdict(start, scales, tmp_path):

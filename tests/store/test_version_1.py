@@ -42,9 +42,9 @@ def test_the_manifest_opens_whole():
 def test_the_same_project_still_finds_its_engine_and_its_timings(store, tmp_path):
     """A changed key would rebuild every fleet."""
     manifest = orchestrator.read_manifest(MANIFEST)
-    selection = find_models("tiny", Options(), load_config(FROZEN / "project" / "orchestrate.toml"))
-    [model] = selection.models
-    identity = identify(model, selection.options, manifest.fingerprint, store.digests)
+    model_set = find_models("tiny", Options(), load_config(FROZEN / "project" / "orchestrate.toml"))
+    [model] = model_set.models
+    identity = identify(model, model_set.options, manifest.fingerprint, store.digests)
     assert store.get(digest_of(identity)).manifest == manifest
     assert len(store.timing_caches.borrow(manifest.fingerprint, tmp_path)) == 1
 

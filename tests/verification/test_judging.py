@@ -3,12 +3,12 @@ import zipfile
 import numpy as np
 import pytest
 
+from orchestrator.builder_result import Tensor
 from orchestrator.errors import BuildFailed
 from orchestrator.formats.onnx.model import load
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
-from orchestrator.store.manifest import Tensor
 from orchestrator.verification.bindings import compare_bindings
 from orchestrator.verification.feeds import read_tensors, write_tensors
 from orchestrator.verification.verifier import Verifier

@@ -16,9 +16,10 @@ from orchestrator.formats.caffe.conventions import PNET, Convention, convention_
 from orchestrator.formats.caffe.native import native_prototxt
 from orchestrator.formats.caffe.network import CaffeNetwork, CaffeTensor, read_network
 from orchestrator.formats.caffe.operation import padded
-from orchestrator.formats.caffe.routes import choose_route
+from orchestrator.formats.caffe.routes import choose_parser
 from orchestrator.formats.prototxt import read_prototxt
 from orchestrator.heads import head_for
+from orchestrator.job_spec import CaffeSource
 from orchestrator.options import MAX_TENSOR_VALUES, ModelOptions, Options, ShapeRange, Size
 from orchestrator.text import require_file
 
@@ -44,7 +45,7 @@ class CaffeModel(Model):
     warnings: tuple[str, ...] = ()
 
     def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
-        name = choose_route(self.network, tensorrt, options.route)
+        name = choose_parser(self.network, tensorrt, options.route)
         # The ONNX parsers of TensorRT 5 and 6 drop the batch axis, as the Caffe parser does.
         gains_axis = name == "onnx" and tensorrt.at_least(7)
         warnings = (*self.warnings, _BATCH_AXIS_WARNING) if gains_axis else self.warnings
@@ -65,13 +66,12 @@ class CaffeModel(Model):
         prototxt.write_text(native_prototxt(self.network), encoding="utf-8")
         caffemodel.write_bytes(encode_blobs(read_blobs(self.files["weights"], self.network)))
         outputs = [tensor.name for tensor in self.network.outputs]
-        source = {
-            "format": "caffe",
-            "prototxt": f"in/{prototxt.name}",
-            "caffemodel": f"in/{caffemodel.name}",
-            "outputs": outputs,
-            "max_batch": self.settings["batch"],
-        }
+        source = CaffeSource(
+            prototxt=f"in/{prototxt.name}",
+            caffemodel=f"in/{caffemodel.name}",
+            outputs=outputs,
+            max_batch=self.settings["batch"],
+        )
         files = {path.name: path for path in (prototxt, caffemodel)}
         return NativeSource(source, files, {name: name for name in outputs})
 

@@ -8,7 +8,7 @@ from orchestrator.formats.caffe.network import CaffeLayer, CaffeNetwork
 from orchestrator.options import RouteName
 
 
-def choose_route(
+def choose_parser(
     network: CaffeNetwork, tensorrt: TensorRTCapabilities, asked: RouteName | None
 ) -> RouteName:
     route = asked or ("onnx" if tensorrt.at_least(10) else "native")

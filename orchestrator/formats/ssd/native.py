@@ -10,6 +10,7 @@ from orchestrator.formats.ssd.anchors import anchors_differ, generate_anchors
 from orchestrator.formats.ssd.detector import Detector
 from orchestrator.formats.ssd.pipeline_config import AnchorRecipe, spread_scales
 from orchestrator.formats.ssd.postprocessing import Scoring
+from orchestrator.job_spec import UffSource, UffSpec
 from orchestrator.options import Size
 
 _PLUGIN_SCORINGS = (Scoring("sigmoid"), Scoring("identity"))
@@ -32,13 +33,12 @@ def native_obstacle(detector: Detector) -> str | None:
 def uff_source(detector: Detector, graph: Path, route: Route) -> NativeSource:
     outline, settings = detector.outline, detector.suppression
     shape = [3, detector.size.height, detector.size.width]
-    job = {
-        "task": "uff",
-        "graph": "in/model.pb",
-        "input": {"replaces": outline.image, "shape": shape},
-        "box_heads": [node.name for node in outline.boxes.reshapes],
-        "class_heads": [node.name for node in outline.classes.reshapes],
-        "plugin_fields": {
+    job = UffSpec(
+        graph="in/model.pb",
+        input={"replaces": outline.image, "shape": shape},
+        box_heads=[node.name for node in outline.boxes.reshapes],
+        class_heads=[node.name for node in outline.classes.reshapes],
+        plugin_fields={
             "GridAnchor_TRT": _anchor_fields(detector),
             # Ours, which stands in where TensorRT has none, takes no fields.
             "FlattenConcat_TRT": {} if route.plugins else {"axis": 1, "ignoreBatch": 0},
@@ -57,14 +57,13 @@ def uff_source(detector: Detector, graph: Path, route: Route) -> NativeSource:
                 "isNormalized": 1,
             },
         },
-    }
-    source = {
-        "format": "uff",
-        "file": "in/model.uff",
-        "inputs": {"Input": shape},
-        "outputs": ["NMS"],
-        "max_batch": 1,
-    }
+    )
+    source = UffSource(
+        file="in/model.uff",
+        inputs={"Input": shape},
+        outputs=["NMS"],
+        max_batch=1,
+    )
     return NativeSource(source, {"model.pb": graph}, {"NMS": "NMS", "NMS_1": "NMS_1"}, job)
 
 

@@ -122,12 +122,14 @@ RECOGNISED_BY_SYMPTOM = (
 RECOGNISED_BY_STATUS = (CANCELLED, REBOOTED, KILLED, LOST, NEVER_STARTED)
 
 
-def explain(status: JobStatus, runner: Diagnoser | None, message: str | None = None) -> BuildFailed:
+def explain(
+    status: JobStatus, launcher: Diagnoser | None, message: str | None = None
+) -> BuildFailed:
     """The error for a job that did not succeed. `message` is the builder's own, if it left one."""
     diagnosis = None
-    if runner:
+    if launcher:
         with suppress(OrchestrateError):  # Losing the link now must not hide the failure itself.
-            diagnosis = runner.diagnose(status)
+            diagnosis = launcher.diagnose(status)
     log = "\n".join(status.log_tail.strip().splitlines()[-SHOWN_LOG_LINES:])
     details = [_shown(text) for text in (diagnosis, message or log) if text]
     if known := _identify(status, diagnosis, message, log):

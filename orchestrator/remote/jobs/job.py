@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol
 
 from pydantic import Field, field_validator
 
+from orchestrator.images.recipe import ImageFacts
+from orchestrator.job_spec import JobSpec
 from orchestrator.text import printable
 from orchestrator.values import Record
 
@@ -27,7 +29,7 @@ class Job:
     id: str
     """Derived from the content, so that the same work is only ever started once."""
     title: str
-    spec: dict[str, Any] = field(default_factory=dict)
+    spec: JobSpec = field(default_factory=JobSpec)
     """Written as job.json."""
     inputs: dict[str, Path] = field(default_factory=dict)
     """Local files, by their path under `in/`."""
@@ -69,16 +71,14 @@ class JobStatus(Record):
 
 
 class ContainerMounts(Record):
-    """What a container needs from its host: two folders to mount at their own paths, and a user."""
+    """The host's folders that a job's container mounts at their own paths."""
 
     cache: str
     locks: str
-    uid: int
-    gid: int
 
 
 def supervisor_argv(python: str) -> list[str]:
-    """What a runner starts, in the job's folder. `python` also stands in for `PYTHON`."""
+    """What a launcher starts, in the job's folder. `python` also stands in for `PYTHON`."""
     return [python, "-m", "builders.onboard.supervise"]
 
 
@@ -88,7 +88,11 @@ class Diagnoser(Protocol):
 
 
 class Launcher(Diagnoser, Protocol):
-    """Starts a job's supervisor, over any transport."""
+    """A runner that is ready on one host: it starts a job's supervisor, over any transport."""
+
+    @property
+    def image(self) -> ImageFacts | None:
+        """The container image that its jobs run in, for the manifest."""
 
     def start(self, job: Job, folder: str) -> None:
         """Start the prepared job in `folder`, detached. Starting one twice is harmless."""

@@ -1,17 +1,15 @@
 """Finding jobs across hosts, some of which may be off."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.hosts import Host
 from orchestrator.errors import InputError, OrchestrateError
+from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.jobs.job import JobStatus
 from orchestrator.remote.jobs.workspace import Workspace
 from orchestrator.remote.transports.connections import Connections
-
-MAX_PARALLEL_HOSTS = 32
 
 
 @dataclass(frozen=True)
@@ -72,11 +70,7 @@ def list_jobs(hosts: Sequence[Host], connections: Connections) -> JobListing:
             transport.close()
         return jobs
 
-    pool = ThreadPoolExecutor(MAX_PARALLEL_HOSTS)
-    try:
-        answers = list(pool.map(ask, hosts))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for a slow host.
+    answers = map_by_host(ask, hosts, lambda host: host.name)
     result = JobListing([], {})
     for host, answer in zip(hosts, answers, strict=True):
         if isinstance(answer, OrchestrateError):

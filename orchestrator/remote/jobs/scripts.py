@@ -24,8 +24,8 @@ from orchestrator.text import printable
 # One line with no quotes or backslashes, which every kind of login shell passes on unchanged.
 _BOOTSTRAP = (
     "import sys; sys.path = list(filter(None, sys.path)); import json; "
-    "launcher, parcel = json.loads(sys.stdin.buffer.readline().decode()); "
-    "exec(launcher); launch(**parcel)"
+    "launcher, script = json.loads(sys.stdin.buffer.readline().decode()); "
+    "exec(launcher); launch(**script)"
 )
 _SIBLING_IMPORT = re.compile(r"^from builders\.onboard(?:\.(\w+) import| import ([\w, ]+))", re.M)
 _NOT_RUNNABLE = (126, 127)
@@ -88,12 +88,12 @@ def _run(
     host = transport.host
     python = sys.executable if host.is_local else host.python or "python3"
     module, _, function = name.partition(".")
-    parcel = {
+    script = {
         "sources": list(_with_siblings(module).items()),
         "function": function or "main",
         "request": request,
     }
-    header = json.dumps([_source("launcher"), parcel]).encode() + b"\n"
+    header = json.dumps([_source("launcher"), script]).encode() + b"\n"
     done = transport.run(
         [python, "-c", _BOOTSTRAP], stdin=chain([header], payload), sink=sink, deadline=deadline
     )

@@ -59,7 +59,7 @@ class Uploader:
     root: str
     bandwidth: Bandwidth | None
 
-    def supply(
+    def upload(
         self,
         blobs: Sequence[Blob],
         find_missing: Callable[[], Mapping[str, int]],

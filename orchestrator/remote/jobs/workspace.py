@@ -27,7 +27,7 @@ MAX_LOG_BYTES = 2 << 20
 class _Preparation(Record):
     status: JobStatus
     missing: dict[str, NonNegativeInt]
-    places: ContainerMounts
+    mounts: ContainerMounts
     rebooted: bool
     """Whether a restart had cut short the run that this one replaces."""
 
@@ -60,18 +60,18 @@ class Workspace:
         self._root = self.host.workdir or default
         self._uploader = Uploader(transport, self._root, bandwidth)
         self._downloader = Downloader(transport, bandwidth)
-        self._places: ContainerMounts | None = None
+        self._mounts: ContainerMounts | None = None
 
-    def places(self) -> ContainerMounts:
-        if self._places is None:
-            self._places = self._ask(ContainerMounts, "jobs.places")
-        return self._places
+    def mounts(self) -> ContainerMounts:
+        if self._mounts is None:
+            self._mounts = self._ask(ContainerMounts, "jobs.mounts")
+        return self._mounts
 
     def status(self, job_id: str) -> JobStatus:
         return self._ask(JobStatus, "jobs.status", id=_checked_id(job_id))
 
     def submit(
-        self, job: Job, runner: Launcher, reporter: Reporter = SILENT, *, fresh: bool = False
+        self, job: Job, launcher: Launcher, reporter: Reporter = SILENT, *, fresh: bool = False
     ) -> JobStatus:
         """Start the job, or attach to it if it is under way or has succeeded.
 
@@ -81,7 +81,7 @@ class Workspace:
         if status.state != "prepared":
             reporter.note(f"Attached to job {job.id} ({status.state}) on {self.host.name}.")
             return status
-        runner.start(job, status.folder)
+        launcher.start(job, status.folder)
         return self.status(job.id)
 
     def wait(self, job_id: str, reporter: Reporter = SILENT) -> JobStatus:
@@ -108,9 +108,9 @@ class Workspace:
         files = {destination / name: file for name, file in outputs.files.items()}
         self._downloader.fetch(files, reporter)
 
-    def remove(self, job_id: str) -> None:
-        """Give an ended job up to pruning. Until then, another client can still collect it."""
-        self._ask(JobStatus, "jobs.release", id=_checked_id(job_id))
+    def mark_collected(self, job_id: str) -> None:
+        """Allow an ended job to be pruned. Until then, another client can still collect it."""
+        self._ask(JobStatus, "jobs.mark_collected", id=_checked_id(job_id))
 
     def cancel(self, job_id: str) -> JobStatus:
         return self._ask(JobStatus, "jobs.cancel", id=_checked_id(job_id))
@@ -134,7 +134,7 @@ class Workspace:
             folder = found.folder
             return found.missing
 
-        self._uploader.supply([blob], find_missing, reporter)
+        self._uploader.upload([blob], find_missing, reporter)
         return f"{folder}/{blob.sha256}"
 
     def download(
@@ -158,10 +158,10 @@ class Workspace:
         request = {
             "id": _checked_id(job.id),
             "fresh": fresh,
-            "spec": job.spec,
+            "spec": job.spec.to_json(),
             "code": code.describe(),
             "inputs": {name: blob.describe() for name, blob in inputs.items()},
-            "order": {
+            "settings": {
                 "title": job.title,
                 "ticket": job.ticket,
                 "command": job.command,
@@ -174,13 +174,13 @@ class Workspace:
             replies.append(self._ask(_Preparation, "jobs.prepare", **request))
             return replies[-1].missing
 
-        self._uploader.supply([code, *inputs.values()], find_missing, reporter)
+        self._uploader.upload([code, *inputs.values()], find_missing, reporter)
         if replies[0].rebooted:
             reporter.warn(
                 f"{self.host.name} restarted in the middle of the last attempt, so it starts over. "
                 "If that recurs, suspect the power supply."
             )
-        self._places = replies[-1].places
+        self._mounts = replies[-1].mounts
         return replies[-1].status
 
     def _ask(self, kind: type[Reply], step: str, **request: Any) -> Reply:

@@ -37,7 +37,7 @@ def prepare(folder, graph, tensorrt):
     (folder / "in").mkdir()
     for name, path in native.files.items():
         (folder / "in" / name).symlink_to(path)
-    (folder / "job.json").write_text(json.dumps(native.uff_job))
+    (folder / "job.json").write_text(json.dumps(native.uff_job.to_json()))
     return native
 
 
@@ -52,9 +52,9 @@ def rewritten(folder, graph, tensorrt, pixels):
     nodes = description["nodes"]
 
     read = {name for node in nodes.values() for name in node["inputs"]}
-    assert sorted(set(nodes) - read) == native.source["outputs"] == ["NMS"]
+    assert sorted(set(nodes) - read) == native.source.outputs == ["NMS"]
     sizes = [int(dim["size"]) for dim in nodes["Input"]["fields"]["shape"]["shape"]["dim"]]
-    assert sizes == [1, *native.source["inputs"]["Input"]] == [1, 3, *pixels.shape[1:3]]
+    assert sizes == [1, *native.source.inputs["Input"]] == [1, 3, *pixels.shape[1:3]]
     assert nodes["Input"]["inputs"] == []
     assert [node["op"] for node in nodes.values() if "Input" in node["inputs"]] == ["Conv2D"]
     assert nodes["MultipleGridAnchorGenerator"]["inputs"] == ["AnchorInput"]
@@ -145,7 +145,7 @@ def test_the_build_that_follows_delivers_the_plugin_that_programs_load(tmp_path)
     shape = (1, 3, 256, 256)
     twin.output(twin.node("Relu", [twin.input("Input", shape)], "NMS"), shape)
     double.twin(None, *twin.finish().save(tmp_path / "twin.onnx"))
-    (tmp_path / native.source["file"]).touch()
+    (tmp_path / native.source.file).touch()
     job = {"task": "build", "generation": "trt6", "precision": "fp16", "source": native.source}
     (tmp_path / "job.json").write_text(json.dumps(job | {"plugins": ["flatten_concat"]}))
     environment = os.environ | double.env | {"PYTHONPATH": f"{ROOT}:{double.folder}"}

@@ -1,5 +1,7 @@
 """What TensorRT's Caffe parser is handed."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 
@@ -59,7 +61,7 @@ def test_the_parser_gets_the_asked_size_and_batch_and_no_byte_order_mark(tmp_pat
     handed = handed_text(tmp_path, text, size="32x16")
     assert handed.startswith("name:")
     assert "dim: 1 dim: 6 dim: 16 dim: 32" in handed
-    assert native_source(tmp_path, text, batch=8).source == {
+    assert asdict(native_source(tmp_path, text, batch=8).source) == {
         "format": "caffe",
         "prototxt": "in/model.prototxt",
         "caffemodel": "in/model.caffemodel",

@@ -119,7 +119,9 @@ def test_what_the_plugins_would_get_wrong_goes_through_onnx(tmp_path, change, re
 def test_variances_are_in_the_plugins_order_of_x_before_y(tmp_path):
     draft = Draft().set_operand("Postprocessor/Decode/div", 1, 8)
     model = load_ssd(draft.set_operand("Postprocessor/Decode/div_2", 1, 4).save(tmp_path))
-    job = model.native_source(model.route(capabilities_of("7.1.3"), Options()), tmp_path).uff_job
+    job = model.native_source(
+        model.route(capabilities_of("7.1.3"), Options()), tmp_path
+    ).uff_job.to_json()
     assert job["plugin_fields"]["GridAnchor_TRT"]["variance"] == [0.1, 0.125, 0.2, 0.25]
 
 

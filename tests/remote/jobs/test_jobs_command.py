@@ -50,7 +50,7 @@ def test_a_running_job_is_followed_and_then_cancelled(gate):
 def test_jobs_are_found_by_prefix_though_a_host_is_off(gate, client, server, tmp_path):
     run_job(gate, shell_job("printf 'one\\033[2J\\n'", "ab1", ticket={"collect_with": "do this"}))
     run_job(gate, shell_job("true", "ab2"))
-    gate.remove("ab2")
+    gate.mark_collected("ab2")
     client.add("off", server, port=free_port())
     with (tmp_path / "orchestrate.toml").open("a") as config:
         config.write("[hosts.off]\n")

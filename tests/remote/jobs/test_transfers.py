@@ -73,7 +73,7 @@ def test_a_cut_transfer_goes_on_where_it_stopped(distant, relay, tmp_path):
 
 def test_a_damaged_start_is_not_built_upon(distant, server, relay, orchestrate_home, tmp_path):
     file = random_file(tmp_path / "a", MIB)
-    distant.places()
+    distant.mounts()
     random_file(server.workdir / "partial" / f"{sha256_of(file)}.0", 1000)
     there = distant.upload(file)
     assert sha256_of(Path(there)) == sha256_of(file)
@@ -114,7 +114,7 @@ def test_a_file_that_changes_after_it_was_hashed_is_not_stored(connections, any_
 def test_memory_does_not_grow_with_the_file(connections, remote_host, tmp_path):
     workspace, file = Workspace(connections.open(remote_host)), tmp_path / "a"
     file.write_bytes(bytes(40 * MIB))
-    workspace.places()
+    workspace.mounts()
     tracemalloc.start()
     try:
         workspace.download(workspace.upload(file), sha256_of(file), tmp_path / "back")
@@ -126,7 +126,7 @@ def test_memory_does_not_grow_with_the_file(connections, remote_host, tmp_path):
 def test_a_cap_holds_both_ways(connections, remote_host, tmp_path):
     workspace = Workspace(connections.open(remote_host), bandwidth.Bandwidth(2 * MIB))
     file = random_file(tmp_path / "a", MIB)
-    workspace.places()
+    workspace.mounts()
     began = time.monotonic()
     workspace.download(workspace.upload(file), sha256_of(file), tmp_path / "back")
     assert time.monotonic() - began > 0.95
@@ -172,7 +172,7 @@ def test_pruning_takes_the_oldest_and_never_what_a_job_needs(connections, local_
         job = shell_job(script, name, inputs={"a": files[name]})
         (start if name == "running" else run_job)(workspace, job)
         if name in ("oldest", "newest"):
-            workspace.remove(name)
+            workspace.mark_collected(name)
 
     def kept():
         blobs = {path.name for path in Path(host.workdir, "blobs").iterdir()}
@@ -193,12 +193,12 @@ def test_pruning_takes_the_oldest_and_never_what_a_job_needs(connections, local_
 
 def test_old_jobs_are_limited_in_number_too(workspace):
     folder = Path(run_job(workspace, shell_job("true")).folder)
-    workspace.remove("job")
+    workspace.mark_collected("job")
     for number in range(MAX_OLD_JOBS):
         records = shutil.copytree(folder / ".job", folder.with_name(f"later-{number}") / ".job")
         (records / "collected").touch()
     age(workspace, days=1)
-    workspace.remove("later-0")
+    workspace.mark_collected("later-0")
     assert {job.id for job in workspace.list()} == {f"later-{n}" for n in range(MAX_OLD_JOBS)}
 
 

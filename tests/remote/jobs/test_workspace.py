@@ -7,11 +7,13 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from orchestrator.errors import Blocked, BuildFailed, InputError
+from orchestrator.job_spec import JobSpec
 from orchestrator.locations import bundled
 from orchestrator.remote.jobs import follow as following
 from orchestrator.remote.jobs.failures import explain
@@ -36,6 +38,11 @@ open("out/empty", "w")
 os.symlink("../job.json", "out/link")
 sys.exit(not (os.path.isdir(os.environ["ORCHESTRATE_CACHE"]) and os.path.isdir("plugins")))
 """
+
+
+@dataclass(frozen=True)
+class Repeat(JobSpec):
+    times: int
 
 
 class IdleRunner(NativeLauncher):
@@ -63,7 +70,7 @@ def test_a_job_from_inputs_to_outputs_on_python_36(request, place, connections, 
     job = Job(
         id="first",
         title="the first",
-        spec={"times": 2},
+        spec=Repeat(times=2),
         inputs={"sub/a b": tmp_path / "a"},
         command=(PYTHON, "-c", PROGRAM),
         ticket={"collect_with": "this"},
@@ -81,7 +88,7 @@ def test_a_job_from_inputs_to_outputs_on_python_36(request, place, connections, 
     workspace.collect("first", out)
     files = {str(p.relative_to(out)): p.read_text() for p in out.rglob("*") if not p.is_dir()}
     assert files == {"deep/result": "abab", "python": "3.6", "empty": ""}
-    workspace.remove("first")
+    workspace.mark_collected("first")
     assert [(job.title, job.collected) for job in workspace.list()] == [("the first", True)]
     assert workspace.cancel("first").state == "succeeded"
 
@@ -91,7 +98,7 @@ def test_a_job_runs_again_only_if_it_failed_or_is_wanted_fresh(workspace, tmp_pa
     job = shell_job(f"echo x >> {runs}; [ $(wc -l < {runs}) -gt 1 ]")
     assert run_job(workspace, job).state == "failed"
     assert run_job(workspace, job).state == "succeeded"
-    workspace.remove(job.id)
+    workspace.mark_collected(job.id)
     assert not run_job(workspace, job).collected
     assert runs.read_text().count("x") == 2
     assert run_job(workspace, job, fresh=True).state == "succeeded"
@@ -108,7 +115,7 @@ def test_several_clients_share_one_run(any_host, tmp_path):
             workspace = Workspace(connections.open(any_host.model_copy(update={"cache_gib": 0})))
             assert run_job(workspace, job).state == "succeeded"
             workspace.collect(job.id, tmp_path / str(number))
-            workspace.remove(job.id)
+            workspace.mark_collected(job.id)
         return (tmp_path / str(number) / "a").read_bytes() == content
 
     with ThreadPoolExecutor(4) as pool:

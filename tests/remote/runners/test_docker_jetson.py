@@ -150,4 +150,4 @@ def test_jetpack_4_3_lends_its_bindings_and_headers(tmp_path, dockerd, client):
         access = gpu_access(transport, probe(transport))
     assert access.lent_files == (bindings, f"{headers}/NvInfer.h")
     assert str(grp.getgrnam("video").gr_gid) in access.groups
-    assert (access.runtime, access.device_requests) == ("nvidia", None)
+    assert (access.runtime, access.gpus) == ("nvidia", False)

@@ -21,11 +21,10 @@ from orchestrator.platforms.facts import DockerFacts, Facts
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job
 from orchestrator.remote.jobs.workspace import Workspace
-from orchestrator.remote.runners.base import discard_container
 from orchestrator.remote.runners.docker.api import ask_docker
 from orchestrator.remote.runners.docker.gpu_access import NO_GPU, GpuAccess, gpu_access
 from orchestrator.remote.runners.docker.image_jobs import describe_image
-from orchestrator.remote.runners.docker.launcher import DockerLauncher
+from orchestrator.remote.runners.docker.launcher import DockerLauncher, discard_container
 from orchestrator.remote.transports.connections import Connections
 from tests.rigs.bases import download_wheels, python_base
 from tests.rigs.dockerd import Dockerd

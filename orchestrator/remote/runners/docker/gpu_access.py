@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from docker.types import DeviceRequest
-
 from orchestrator.images.catalogue import images_for
 from orchestrator.platforms.facts import Facts
 from orchestrator.remote.transports.base import Transport, reconnecting
@@ -21,7 +19,8 @@ for path in $*; do [ ! -e "$path" ] || echo "lent $path"; done
 class GpuAccess:
     variables: dict[str, str]
     runtime: str | None = None
-    device_requests: list[DeviceRequest] | None = None
+    gpus: bool = False
+    """Whether to pass `--gpus`, where there is no runtime to name."""
     groups: tuple[str, ...] = ()
     lent_files: tuple[str, ...] = ()
     """Mounted read-only at their own paths."""
@@ -52,7 +51,7 @@ def gpu_access(transport: Transport, facts: Facts) -> GpuAccess:
     return GpuAccess(
         variables,
         runtime="nvidia" if by_runtime else None,
-        device_requests=None if by_runtime else [DeviceRequest(count=-1, capabilities=[["gpu"]])],
+        gpus=not by_runtime,
         groups=answers("group"),
         lent_files=answers("lent"),
     )

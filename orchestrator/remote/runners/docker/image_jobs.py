@@ -1,6 +1,7 @@
 """Making sure that a host has an image. Pulls and builds are jobs, so they outlive their client."""
 
 import shlex
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.hosts import ImageSettings
@@ -9,6 +10,7 @@ from orchestrator.events import Reporter
 from orchestrator.images.catalogue import REPOSITORY
 from orchestrator.images.dockerfile import checked_address, context_files, render
 from orchestrator.images.recipe import ImageFacts, Recipe
+from orchestrator.job_spec import JobSpec
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job, JobStatus
 from orchestrator.remote.jobs.workspace import Workspace
@@ -20,6 +22,19 @@ BASE_LABEL = f"{REPOSITORY}.base"
 BASE_DIGEST_LABEL = f"{REPOSITORY}.base-digest"
 
 _COMMAND = (PYTHON, "-m", "builders.onboard.image")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSpec(JobSpec):
+    """The job.json of builders/onboard/image.py. With no `tag`, it only pulls the base."""
+
+    base: str
+    platform: str | None = None
+    tag: str | None = None
+    dockerfile: str | None = None
+    labels: dict[str, str] | None = None
+    digest_label: str = BASE_DIGEST_LABEL
+    network: str | None = None
 
 
 def job_id_for(reference: str) -> str:
@@ -42,15 +57,14 @@ def build_image(
     job = Job(
         id=job_id_for(recipe.tag),
         title=f"the image {recipe.image.name}",
-        spec={
-            "tag": recipe.tag,
-            "base": recipe.base,
-            "platform": platform,
-            "dockerfile": render(recipe, settings),
-            "labels": {BASE_LABEL: recipe.base},
-            "digest_label": BASE_DIGEST_LABEL,
-            "network": settings.network,
-        },
+        spec=ImageSpec(
+            tag=recipe.tag,
+            base=recipe.base,
+            platform=platform,
+            dockerfile=render(recipe, settings),
+            labels={BASE_LABEL: recipe.base},
+            network=settings.network,
+        ),
         inputs=context_files(recipe, settings),
         command=_COMMAND,
         secrets={
@@ -69,7 +83,7 @@ def pull_image(reference: str, workspace: Workspace, reporter: Reporter) -> Imag
     job = Job(
         id=job_id_for(reference),
         title=f"the image {reference}",
-        spec={"base": reference, "platform": None},
+        spec=ImageSpec(base=reference),
         command=_COMMAND,
     )
     return _run(job, reference, workspace, reporter)
@@ -92,10 +106,10 @@ def _facts(reference: str, details: dict[str, Any]) -> ImageFacts:
 
 
 def _run(job: Job, reference: str, workspace: Workspace, reporter: Reporter) -> ImageFacts:
-    runner = NativeLauncher(workspace.transport)
+    launcher = NativeLauncher(workspace.transport)
     reporter.stage(f"preparing {job.title}")
     # The image is missing, so an earlier success no longer counts.
-    workspace.submit(job, runner, reporter, fresh=True)
+    workspace.submit(job, launcher, reporter, fresh=True)
     try:
         status = workspace.wait(job.id, reporter)
     except KeyboardInterrupt:
@@ -105,7 +119,7 @@ def _run(job: Job, reference: str, workspace: Workspace, reporter: Reporter) -> 
         raise KeyboardInterrupt(f"The work on {job.title} goes on. To stop it: {stop}") from None
     if not (made := describe_image(workspace, reference)):
         raise _failure(status, job, workspace.host.name)
-    workspace.remove(job.id)
+    workspace.mark_collected(job.id)
     return made
 
 

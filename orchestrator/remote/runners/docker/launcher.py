@@ -1,19 +1,21 @@
-"""The runner that starts each job as a detached container."""
+"""Starting each job as a detached container, and cleaning up after it."""
 
+import re
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from http import HTTPStatus
 from typing import Any
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
-from docker.types import LogConfig, Mount
 
-from orchestrator.errors import BuildFailed
+from orchestrator.errors import BuildFailed, OrchestrateError
 from orchestrator.images.catalogue import REPOSITORY
 from orchestrator.images.recipe import ImageFacts
 from orchestrator.remote.jobs.failures import explain_message
 from orchestrator.remote.jobs.job import Job, JobStatus, supervisor_argv
+from orchestrator.remote.jobs.scripts import call_script
 from orchestrator.remote.jobs.workspace import Workspace
 from orchestrator.remote.runners.docker.api import SLOW_DEADLINE, ask_docker
 from orchestrator.remote.runners.docker.gpu_access import GpuAccess
@@ -23,6 +25,7 @@ JOB_LABEL = f"{REPOSITORY}.job"
 SECONDS_TO_START = 120
 SECONDS_TO_EXIT = 5
 POLL_SECONDS = 0.05
+_LOST_RACE = re.compile(r"(?i)is already in use|no such container|marked for removal")
 
 
 class Containers:
@@ -33,7 +36,7 @@ class Containers:
 
     def name_of(self, job_id: str) -> str:
         # Two users of one host may have jobs of the same id.
-        return f"{REPOSITORY}-{job_id}-{digest_of(self._workspace.places().cache)[:8]}"
+        return f"{REPOSITORY}-{job_id}-{digest_of(self._workspace.mounts().cache)[:8]}"
 
     def diagnose(self, status: JobStatus) -> str | None:
         name = self.name_of(status.id)
@@ -77,7 +80,7 @@ class DockerLauncher(Containers):
             if container and container["State"]["Running"]:
                 time.sleep(POLL_SECONDS)
             elif container and launched:
-                raise self._stillborn(api, container)
+                raise self._early_exit(api, container)
             else:
                 launched = self._launch(api, job, folder, container)
         raise BuildFailed(
@@ -89,56 +92,30 @@ class DockerLauncher(Containers):
         """False if another client got in between."""
         if old:
             _remove_if_ended(api, old)
-        try:
-            container = self._create(api, job, folder)
-        except APIError as error:
-            if error.status_code == HTTPStatus.CONFLICT:
-                return False
-            raise
-        try:
-            api.start(container)
-        except APIError as error:
-            if error.status_code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-                return False
-            api.remove_container(container, v=True, force=True)
-            raise
-        return True
-
-    def _create(self, api: APIClient, job: Job, folder: str) -> str:
-        places, access = self._workspace.places(), self._access
-        limit_mib = self._workspace.host.memory_limit_mib
-        limit = limit_mib and limit_mib << 20
-        writable = [Mount(path, path, "bind") for path in (folder, places.cache, places.locks)]
-        lent = [Mount(path, path, "bind", read_only=True) for path in access.lent_files]
-        # Under a rootless daemon, the container's root is the calling user.
-        rootless = "name=rootless" in (api.info().get("SecurityOptions") or ())
-        created = api.create_container(
-            self.image.reference,
-            name=self.name_of(job.id),
-            labels={JOB_LABEL: job.id},
-            entrypoint=supervisor_argv("python3"),
-            working_dir=folder,
-            user="0:0" if rootless else f"{places.uid}:{places.gid}",
-            environment={"HOME": "/tmp", "USER": "builder", "LC_ALL": "C.UTF-8"} | access.variables,
-            healthcheck={"test": ["NONE"]},
-            detach=True,
-            use_config_proxy=False,
-            host_config=api.create_host_config(
-                mounts=writable + lent,
-                network_mode="none",
-                cap_drop=["ALL"],
-                userns_mode="host",
-                group_add=access.groups,
-                runtime=access.runtime,
-                device_requests=access.device_requests,
-                mem_limit=limit,
-                memswap_limit=limit,
-                log_config=LogConfig(type="json-file"),
-            ),
+        workspace, name = self._workspace, self.name_of(job.id)
+        mounts, host = workspace.mounts(), workspace.host
+        request = {
+            "container": {"image": self.image.reference, **asdict(self._access)},
+            "name": name,
+            "label": f"{JOB_LABEL}={job.id}",
+            "folder": folder,
+            "writable": [folder, mounts.cache, mounts.locks],
+            "memory_mib": host.memory_limit_mib,
+            "command": supervisor_argv("python3"),
+        }
+        reply = call_script(workspace.transport, "container.start", request, deadline=SLOW_DEADLINE)
+        if (error := reply.get("error")) is None:
+            return True
+        if _LOST_RACE.search(str(error)):
+            return False
+        if created := _inspect(api, name):
+            _remove_if_ended(api, created)
+        raise explain_message(
+            f"Docker on {host.name} refused: {error}",
+            f"`orchestrate doctor --target {host.name}` checks its Docker.",
         )
-        return str(created["Id"])
 
-    def _stillborn(self, api: APIClient, container: dict[str, Any]) -> BuildFailed:
+    def _early_exit(self, api: APIClient, container: dict[str, Any]) -> BuildFailed:
         state = container["State"]
         said = api.logs(container["Id"], tail=20).decode(errors="replace")
         _remove_if_ended(api, container)
@@ -174,3 +151,10 @@ def _remove_if_ended(api: APIClient, container: dict[str, Any]) -> None:
     except APIError as error:
         if error.status_code != HTTPStatus.CONFLICT:
             raise
+
+
+def discard_container(workspace: Workspace, job_id: str) -> None:
+    """Remove an ended job's container, if it had one, without knowing which runner started it."""
+    # A host without a usable Docker has no container to remove.
+    with suppress(OrchestrateError):
+        Containers(workspace).discard(job_id)

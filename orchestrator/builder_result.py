@@ -1,15 +1,13 @@
 """A job's result.json; see docs/job-format.md. A faulty device may have written anything."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
 
 from orchestrator.errors import InputError
-from orchestrator.platforms.readings import Text
-from orchestrator.store.manifest import Seconds, Tensor
 from orchestrator.text import read_text
-from orchestrator.values import Record
+from orchestrator.values import Record, Text
 
 MAX_RESULT_BYTES = 64 << 20
 # What reaches a manifest is bounded, since one that is too large to read back is never cached.
@@ -17,7 +15,15 @@ MAX_WARNINGS = 200
 MAX_TENSORS = 4096
 MAX_STAGES = 100
 
+Seconds = Annotated[float, Field(allow_inf_nan=False)]
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Tensor(Record):
+    name: str
+    direction: Literal["input", "output"]
+    dtype: str
+    shape: tuple[int, ...] = Field(description="-1 is a dynamic dimension.")
 
 
 class BuilderError(Record):

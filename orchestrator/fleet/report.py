@@ -1,18 +1,19 @@
-"""The fleet as one HTML page, with no script and nothing to fetch."""
+"""`fleet report`: the fleet as one HTML page, with no script and nothing to fetch."""
 
 import math
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import get_args
 
+from orchestrator.files import write_atomically
 from orchestrator.fleet.results import DeviceStatus, FleetStatus, State, hosts_by_remedy
 from orchestrator.store.manifest import Manifest
 from orchestrator.text import format_bytes
 
 SHOWN_CHANGES = 20
 
-_TEMPLATE = Path(__file__).with_name("page.html.j2")
+_TEMPLATE = Path(__file__).with_name("report.html.j2")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,13 @@ class Figure:
     text: str
     note: str = ""
     known: bool = True
+
+
+def report(fleet: FleetStatus, out: str | Path = "fleet.html") -> Path:
+    """Write what `status` found as one self-contained HTML page."""
+    page = render_page(fleet, datetime.now(timezone.utc))
+    write_atomically(Path(out), page.encode(errors="replace"))
+    return Path(out).absolute()
 
 
 def render_page(status: FleetStatus, made: datetime) -> str:

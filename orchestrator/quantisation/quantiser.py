@@ -1,8 +1,8 @@
-"""One INT8 engine, in at most two builds: what to send for each, and whether it was good enough."""
+"""Quantising one model: what each INT8 build is sent, and the gate that measures its accuracy."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from orchestrator.graph.graph import Graph
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import Topology
 from orchestrator.heads.metrics import Accuracy
+from orchestrator.job_spec import CalibrationInput
 from orchestrator.options import Options
 from orchestrator.quantisation.cache import format_cache, read_cache, read_covering_cache
 from orchestrator.quantisation.calibration import Calibration
@@ -40,23 +41,25 @@ MAX_BUILDS = 2
 
 
 @dataclass(frozen=True)
-class Int8Attempt:
+class Quantisation:
+    """What one INT8 build is sent. The last three fields are keys of job.json."""
+
     number: int
     fp16_layers: tuple[str, ...]
     graph: Graph | None
     """The graph to build; `None` on a native route."""
-    spec: dict[str, Any]
-    """Its keys of job.json."""
-    inputs: dict[str, Path]
+    inputs: dict[str, Path] = field(default_factory=dict)
     """Its files of the job, by their path under `in/`."""
+    calibration: CalibrationInput | None = None
+    fp16_tensors: Sequence[str] = ()
+    int8_tensors: Sequence[str] = ()
 
     @property
     def id(self) -> str:
-        """What tells this attempt's job from another's for the same engine."""
         return digest_of(self.fp16_layers)[:8]
 
 
-class Int8Build:
+class Quantiser:
     """`graph` is the FP32 graph of an ONNX route. `folder` keeps calibrations between builds."""
 
     def __init__(
@@ -92,11 +95,11 @@ class Int8Build:
             model, route, self._reference, images, cache, folder, digest
         )
         self._was_calibrated = self._calibration.scales_for(self._built) is not None
-        self._selection = None
+        self._search = None
         if data and data.tuning and graph:
-            self._selection = MixedPrecisionSearch(self._calibration, data, self._budget, reporter)
+            self._search = MixedPrecisionSearch(self._calibration, data, self._budget, reporter)
 
-    def first_attempt(self) -> Int8Attempt:
+    def first_attempt(self) -> Quantisation:
         # Under Q/DQ a head's output is never rounded, so there the heads can be in INT8.
         is_implicit = self._built and not self._tensorrt.strongly_typed
         pinned = head_layers(self._reference) if is_implicit and self._is_detector else []
@@ -104,14 +107,14 @@ class Int8Build:
         with locked(self._calibration.folder / "lock"):
             if self._tensorrt.strongly_typed:
                 self._calibrate_on_host()
-            if self._selection:
-                pinned = self._selection.first(pinned)
+            if self._search:
+                pinned = self._search.first(pinned)
         return self._attempt(1, pinned)
 
-    def retry(self, attempt: Int8Attempt, report: Int8Report) -> Int8Attempt:
+    def retry(self, attempt: Quantisation, report: Int8Report) -> Quantisation:
         """The next build after one that was over its budget, or `BuildFailed`."""
-        if self._selection and report.accuracy and attempt.number < MAX_BUILDS:
-            pinned = self._selection.second(attempt.fp16_layers, report.accuracy.drop)
+        if self._search and report.accuracy and attempt.number < MAX_BUILDS:
+            pinned = self._search.second(attempt.fp16_layers, report.accuracy.drop)
             if len(pinned) > len(attempt.fp16_layers):
                 self._reporter.note(f"{report.summary} Building again with {len(pinned)} in FP16.")
                 return self._attempt(attempt.number + 1, pinned)
@@ -135,7 +138,7 @@ class Int8Build:
 
     def judge(
         self,
-        attempt: Int8Attempt,
+        attempt: Quantisation,
         out: Path,
         outputs: Iterable[Tensors] | None,
         layers: Sequence[Any] | None,
@@ -145,8 +148,8 @@ class Int8Build:
         self._keep_calibration(attempt, out)
         accuracy, reason = self._measure(attempt, outputs)
         has_passed = accuracy is not None and accuracy.drop <= self._budget
-        if has_passed and self._selection:
-            self._selection.remember(attempt.fp16_layers)
+        if has_passed and self._search:
+            self._search.remember(attempt.fp16_layers)
         return Int8Report(
             status="passed" if has_passed else "failed" if accuracy else "not_run",
             reason=reason,
@@ -164,29 +167,31 @@ class Int8Build:
             **count_convolutions(layers, attempt.graph),
         )
 
-    def _attempt(self, number: int, pinned: Sequence[str]) -> Int8Attempt:
+    def _attempt(self, number: int, pinned: Sequence[str]) -> Quantisation:
         built, scales = self._built, self._calibration.scales_for(self._built)
-        spec: dict[str, Any] = {"calibration": None, "fp16_tensors": []}
-        # A slice between held layers stays held where a DLA rewrite has made it a convolution.
+        # A slice between pinned layers stays pinned where a DLA rewrite has made it a convolution.
         kept = set(pinned_tensors(self._reference, find_layers(self._reference), pinned))
         if built and scales and self._tensorrt.strongly_typed:
             self._reporter.stage("quantising")
-            return Int8Attempt(number, tuple(pinned), to_qdq(built.graph, scales, kept), spec, {})
+            return Quantisation(number, tuple(pinned), to_qdq(built.graph, scales, kept))
+        fp16, int8 = [], []
         if built:
             layers = find_layers(built)
-            spec["fp16_tensors"] = pinned_tensors(built, layers, kept)
-            # Earlier releases have no way to say that a precision is only preferred.
+            fp16 = pinned_tensors(built, layers, kept)
+            # Earlier versions have no way to say that a precision is only preferred.
             if self._tensorrt.at_least(8, 2) and not self._calibration.route.for_dla:
-                spec["int8_tensors"] = wide_convolutions(built, layers, kept)
+                int8 = wide_convolutions(built, layers, kept)
         path = self._scratch / ("calibration.cache" if scales else "calibration.npy")
+        calibration: CalibrationInput | None = None
         if scales:
             write_atomically(path, format_cache(scales, self._tensorrt.version))
-            spec["calibration"] = {"cache": f"in/{path.name}"}
+            calibration = {"cache": f"in/{path.name}"}
         elif self._data:
-            normalisation = self._data.batcher.write_pixels(self._data.calibration, path)
-            spec["calibration"] = {"pixels": f"in/{path.name}", **normalisation}
-        return Int8Attempt(
-            number, tuple(pinned), built.graph if built else None, spec, {path.name: path}
+            mean, scale = self._data.batcher.write_pixels(self._data.calibration, path)
+            calibration = {"pixels": f"in/{path.name}", "mean": mean, "scale": scale}
+        graph = built.graph if built else None
+        return Quantisation(
+            number, tuple(pinned), graph, {path.name: path}, calibration, fp16, int8
         )
 
     def _calibrate_on_host(self) -> None:
@@ -196,13 +201,13 @@ class Int8Build:
             batches = self._data.batcher.batches(self._data.calibration, self._reporter)
             self._calibration.keep(measure_scales(self._built.graph, tensors, batches))
 
-    def _keep_calibration(self, attempt: Int8Attempt, out: Path) -> None:
-        if "pixels" in (attempt.spec["calibration"] or ()):
+    def _keep_calibration(self, attempt: Quantisation, out: Path) -> None:
+        if "pixels" in (attempt.calibration or ()):
             with suppress(InputError):  # Without a sound cache, the next build calibrates.
                 self._calibration.keep(read_cache(out / "calibration.cache"))
 
     def _measure(
-        self, attempt: Int8Attempt, outputs: Iterable[Tensors] | None
+        self, attempt: Quantisation, outputs: Iterable[Tensors] | None
     ) -> tuple[Accuracy | None, str | None]:
         if not (data := self._data) or not data.validation:
             return None, "no pictures were held out to judge on; name some with --samples"

@@ -1,17 +1,22 @@
 """A pure function from a model, options and a target to what will be done."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.capabilities import TensorRTCapabilities, capabilities_of
-from orchestrator.errors import Blocked, InputError
-from orchestrator.formats.base import Model, Route
+from orchestrator.capabilities import capabilities_of
+from orchestrator.errors import Blocked
+from orchestrator.formats.base import Format, Model, Route
 from orchestrator.formats.lookup import FORMATS
+from orchestrator.heads.base import Head
 from orchestrator.options import Options
+from orchestrator.planning.route import check_options, choose_route
 from orchestrator.platforms.environment import choose_environment
 from orchestrator.platforms.facts import Environment, Target
 from orchestrator.platforms.hardware import check_hardware, workspace_mib
-from orchestrator.quantisation.inputs import require_calibration
+from orchestrator.remote.runners import runner_for
+from orchestrator.remote.runners.base import Runner
+from orchestrator.strategies import strategy_for
+from orchestrator.strategies.base import Strategy
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,22 @@ class Plan:
     workspace_mib: int
     engine_name: str
     warnings: tuple[str, ...]
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.model.format]
+
+    @property
+    def head(self) -> Head:
+        return self.model.head
+
+    @property
+    def strategy(self) -> Strategy:
+        return strategy_for(self.options)
+
+    @property
+    def runner(self) -> Runner:
+        return runner_for(self.target, self.environment)
 
     def summary(self) -> dict[str, Any]:
         """The plan as JSON."""
@@ -47,7 +68,7 @@ class Plan:
 
 
 def make_plan(model: Model, options: Options, target: Target) -> Plan:
-    """The plan, or `Blocked`: nothing is ever put in the place of what was asked for."""
+    """Plan one engine, or raise `Blocked`. No option is ever swapped for one that would work."""
     check_options(model, options)
     environment = choose_environment(target, options, FORMATS[model.format].default_generation)
     warnings = check_hardware(target, environment, options)
@@ -63,41 +84,6 @@ def make_plan(model: Model, options: Options, target: Target) -> Plan:
         engine_name=_engine_name(model, options, route),
         warnings=(*warnings, *route.warnings),
     )
-
-
-def choose_route(model: Model, options: Options, tensorrt: TensorRTCapabilities) -> Route:
-    route = model.route(tensorrt, options)
-    if options.dla is not None and model.profile and route.name == "onnx":
-        raise Blocked(
-            "A DLA takes only static shapes.", "Use --batch 1, or one shape with --shape."
-        )
-    if options.dla_strict and route.decode:
-        raise Blocked(
-            f"{model.name} cannot run wholly on a DLA: its boxes are decoded in FP32, on the GPU.",
-            "Leave out --dla-strict. `orchestrate check --dla 0` predicts what else falls back.",
-        )
-    if options.precision == "int8":
-        require_calibration(model, route, options)
-    return replace(route, for_dla=options.dla is not None)
-
-
-def check_options(model: Model, options: Options) -> None:
-    """Refuse an option that would be ignored, since the user expects it to do something."""
-    if options.dla_strict and options.dla is None:
-        raise InputError("--dla-strict needs a core.", "Add --dla 0.")
-    of_some_formats = {option for each in FORMATS.values() for option in each.options}
-    for option in sorted(of_some_formats - FORMATS[model.format].options):
-        if getattr(options, option):
-            raise InputError(
-                f"--{option.replace('_', '-')} does not apply to {model.name}, "
-                f"whose format is {model.format}.",
-                "Leave it out.",
-            )
-    if options.samples and not model.preprocessing and options.precision != "int8":
-        raise InputError(
-            f"{model.name} declares no preprocessing, so pictures cannot be fed to it.",
-            "Add --preset, or a preprocessing table in orchestrate.toml.",
-        )
 
 
 def _engine_name(model: Model, options: Options, route: Route) -> str:

@@ -1,0 +1,63 @@
+"""The load check: a builder's `run` task on an engine, and whose fault it is if that fails.
+
+A build, `engines verify` and a rollout all take the verdict from `is_engine_fault`.
+"""
+
+import os
+import sys
+from typing import Any, Dict, NamedTuple, Optional
+
+from builders.onboard import command, container, disk
+
+LOAD_SECONDS = 600
+CRASHES = {128 + number for number in (4, 6, 7, 8, 11)}  # SIGILL, ABRT, BUS, FPE and SEGV
+
+Json = Dict[str, Any]
+
+
+class LoadFailure(NamedTuple):
+    message: str
+    is_engine_fault: bool
+
+
+def is_engine_fault(job: str, exit_code: Optional[int]) -> bool:
+    """Whether a failed check says something about the engine, and not about the machine.
+
+    A missing TensorRT, a failed `docker run` and a kill for lack of memory say nothing.
+    """
+    error = _result(job).get("error")
+    if isinstance(error, dict):
+        return bool(error.get("stage") != "starting")
+    return exit_code in CRASHES
+
+
+def judge(request: Json) -> Json:
+    """For the host, which has run the check as a job."""
+    return {"is_engine_fault": is_engine_fault(request["folder"], request["exit_code"])}
+
+
+def run(job: str, release: str, spec: Json, image: Optional[Json]) -> Optional[LoadFailure]:
+    """For a rollout step: run the check in the new folder `job`, on a file of `release`."""
+    os.makedirs(os.path.join(job, "out"))
+    os.symlink("../builders", os.path.join(job, "builders"))
+    os.symlink(release, os.path.join(job, "in"))
+    disk.write_json(os.path.join(job, "job.json"), spec)
+    if image:
+        argv = ["python3", "-m", "builders"]
+        ending = container.run(image, argv, job, LOAD_SECONDS, os.path.dirname(job), release)
+    else:
+        ending = command.run([sys.executable, "-m", "builders"], job, LOAD_SECONDS)
+    result = _result(job)
+    if result.get("error"):
+        message = str(result["error"]["message"])[: 2 * command.SHOWN_CHARACTERS]
+    elif ending.failure or not result.get("loaded"):
+        message = "the load test {}".format(ending.failure or "left no result")
+    else:
+        return None
+    has_hung = ending.code is None  # As the application would, with this engine.
+    return LoadFailure(message, has_hung or is_engine_fault(job, ending.code))
+
+
+def _result(job: str) -> Json:
+    result = disk.read_json(os.path.join(job, "out", "result.json"))
+    return result if isinstance(result, dict) else {}

@@ -1,0 +1,304 @@
+"""One build from top to bottom: convert, run the job, verify, and store with a manifest."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from orchestrator.building.context import Context
+from orchestrator.building.conversion import ConvertedModel, convert_for_build, fitted_graph
+from orchestrator.building.jobs import JobResult, mark_collected, run_engine, run_job
+from orchestrator.building.native_route import convert_natively
+from orchestrator.building.request import BuildRequest
+from orchestrator.checks import Check
+from orchestrator.errors import BuildFailed
+from orchestrator.events import BuildLog
+from orchestrator.files import sha256_of
+from orchestrator.graph.graph import Graph
+from orchestrator.job_spec import BuildSpec
+from orchestrator.planning.plan import Plan
+from orchestrator.platforms.environment import application_environment
+from orchestrator.platforms.facts import Facts
+from orchestrator.remote.jobs.job import Job
+from orchestrator.remote.runners import runner_for
+from orchestrator.store.engines import Entry
+from orchestrator.store.manifest import (
+    PLUGIN_NAME,
+    BuildRecord,
+    EngineFile,
+    ImageRecord,
+    Manifest,
+    ModelRecord,
+    PluginFile,
+    SourceFile,
+    TargetRecord,
+)
+from orchestrator.strategies.base import Accepted, Attempt, BuildInputs
+from orchestrator.values import digest_of
+from orchestrator.verification.verifier import (
+    Verifier,
+    check_placement,
+    gpu_checks_not_run,
+    require_passed,
+)
+
+
+def build_engine(request: BuildRequest, context: Context) -> Entry:
+    with context.store.scratch() as scratch:
+        return _EngineBuild(request, context, scratch).run()
+
+
+class _EngineBuild:
+    """A job that succeeded stays on its target until its engine is stored or rejected.
+
+    So after a crash, a lost link or a full disk, the next run collects it and builds nothing.
+    """
+
+    def __init__(self, request: BuildRequest, context: Context, scratch: Path) -> None:
+        self._request, self._plan = request, request.plan
+        self._context, self._store, self._scratch = context, context.store, scratch
+        self._log = BuildLog(context.reporter, self._plan.warnings)
+        self._succeeded: list[Job] = []
+        self._graph: Graph | None = None
+        self._native: ConvertedModel | None = None
+        self._verifier: Verifier | None = None
+
+    def run(self) -> Entry:
+        model = _model_record(self._request)  # The files may be gone in half an hour.
+        self._prepare()
+        built, accepted = self._build()
+        with self._rejecting_on_failure():
+            files = _delivered_files(built, self._plan.route.plugins)
+        checks = self._verify(built, files) | accepted.checks
+
+        self._context.reporter.stage("storing")
+        manifest = self._manifest(model, built, files, checks, accepted)
+        names = (file.file for file in manifest.delivered)
+        entry = self._store.add(manifest, dict(zip(names, files, strict=True)))
+        self._mark_collected()
+        return entry
+
+    def _prepare(self) -> None:
+        """Make a graph or a native parser's files, and a verifier if the target has a GPU."""
+        plan = self._plan
+        with self._log.stage("converting"):
+            if plan.route.name == "native":
+                self._native = convert_natively(plan, self._context, self._scratch)
+            else:
+                self._graph = fitted_graph(plan.model, plan.route)
+            if plan.environment.has_gpu:
+                renamed = self._native.outputs if self._native else None
+                self._verifier = Verifier(plan.model, plan.strategy.samples, renamed)
+
+    def _build(self) -> tuple[JobResult, Accepted]:
+        """Run the strategy's attempts until it accepts an engine."""
+        plan, store, verifier = self._plan, self._store, self._verifier
+        attempt = plan.strategy.first_attempt(
+            BuildInputs(
+                plan.model,
+                plan.route,
+                self._graph,
+                self._scratch,
+                store.root,
+                store.digests.of,
+                self._log,
+            )
+        )
+        while True:
+            more = attempt.feeds() if verifier else []
+            feeds = [*verifier.write_feeds(self._scratch), *more] if verifier else []
+            built = self._run_job(attempt, feeds)
+            outputs = verifier.later_outputs(built.folder, len(more)) if verifier else None
+            with self._rejecting_on_failure():
+                verdict = attempt.review(built.folder, built.result, outputs)
+            if isinstance(verdict, Accepted):
+                return built, verdict
+            attempt = verdict
+
+    def _run_job(self, attempt: Attempt, feeds: Sequence[Path]) -> JobResult:
+        plan, request, verifier = self._plan, self._request, self._verifier
+        converted = self._convert(attempt.graph)
+        request.require_unchanged(self._store.digests)
+        caches, fingerprint = self._store.timing_caches, plan.environment.fingerprint
+        borrowed = caches.borrow(fingerprint, self._scratch)
+        job = Job(
+            # With the recipe, so that a job from another version is not taken for this one's.
+            id=f"build-{digest_of([request.key, request.recipe, attempt.name])[:16]}",
+            title=f"{plan.model.name} ({plan.options.precision}) for {plan.target.name}",
+            spec=attempt.spec(_build_spec(plan, converted, feeds, borrowed)),
+            inputs=converted.files | attempt.files | {p.name: p for p in (*borrowed, *feeds)},
+            ticket={"collect_with": self._context.collect_with},
+        )
+        # The host computes the reference's outputs while the target builds.
+        built = run_job(
+            job, plan.runner, self._context, self._scratch, lambda: verifier and verifier.expected
+        )
+        for stage, seconds in built.result.timings.items():
+            self._log.spent(f"builder {stage}", seconds)
+        caches.keep(fingerprint, built.folder / "timing.cache", borrowed)
+        if built.failure:
+            mark_collected(job, plan.runner, self._context)
+            raise built.failure
+        self._succeeded.append(job)
+        return built
+
+    def _convert(self, graph: Graph | None) -> ConvertedModel:
+        if self._native:
+            return self._native
+        assert graph
+        plan = self._plan
+        with self._log.timing("converting"):
+            return convert_for_build(
+                plan.model, graph, plan.route, plan.options.precision, self._scratch
+            )
+
+    def _verify(self, built: JobResult, files: list[Path]) -> dict[str, Check]:
+        options, verifier = self._plan.options, self._verifier
+        with self._log.stage("verifying"):
+            with self._rejecting_on_failure():
+                if verifier:
+                    checks = verifier.judge(built.folder, built.result, options.precision)
+                else:
+                    checks = gpu_checks_not_run("it was built with no GPU")
+                checks["dla_placement"] = check_placement(built.result, self._graph, options.dla)
+            if verifier and self._plan.target.host.app_image:
+                checks["application"] = self._load_in_application(files)
+        with self._rejecting_on_failure():
+            require_passed(checks, options.precision)
+        if verifier and checks["accuracy"].status == "not_run":
+            self._log.warn(f"Its accuracy was not checked: {checks['accuracy'].reason}")
+        self._log.warn(*checks["dla_placement"].figures.get("warnings", ()))
+        return checks
+
+    def _load_in_application(self, files: list[Path]) -> Check:
+        target = self._plan.target
+        runner = runner_for(target, application_environment(target))
+        done = run_engine(files, self._plan.options.dla, [], runner, self._context, self._scratch)
+        return Check.judged(done.load_failure, image=runner.environment.image)
+
+    def _manifest(
+        self,
+        model: ModelRecord,
+        built: JobResult,
+        files: Sequence[Path],
+        checks: dict[str, Check],
+        accepted: Accepted,
+    ) -> Manifest:
+        request, plan, result = self._request, self._plan, built.result
+        return Manifest(
+            key=request.key,
+            identity=request.identity,
+            created=datetime.now(timezone.utc),
+            model=model,
+            options=plan.options.model_dump(mode="json", exclude_unset=True),
+            command=self._context.command,
+            target=TargetRecord(
+                name=plan.target.name,
+                host=plan.target.host.name,
+                facts=_publishable(plan.target.facts),
+            ),
+            fingerprint=plan.environment.fingerprint,
+            build=BuildRecord(
+                runner=plan.environment.runner,
+                generation=plan.environment.generation,
+                tensorrt=result.tensorrt or plan.environment.tensorrt,
+                route=plan.route.name,
+                decode=plan.route.decode,
+                precision=plan.options.precision,
+                dla_core=plan.options.dla,
+                workspace_mib=plan.workspace_mib,
+                image=ImageRecord(**built.image.model_dump()) if built.image else None,
+                recipe=request.recipe,
+            ),
+            engine=EngineFile(
+                file=plan.engine_name,
+                **_content_of(files[0]),
+                tensors=result.tensors,
+                implicit_batch=result.implicit_batch,
+                compute_capabilities=result.compute_capabilities or (),
+            ),
+            plugins=tuple(PluginFile(file=path.name, **_content_of(path)) for path in files[1:]),
+            calibration=accepted.calibration,
+            checks=checks,
+            warnings=tuple(dict.fromkeys([*self._log.warnings, *result.warnings])),
+            timings=self._log.timings,
+        )
+
+    @contextmanager
+    def _rejecting_on_failure(self) -> Iterator[None]:
+        """A failure in this block is the engine's, so the next run must build another."""
+        try:
+            yield
+        except BuildFailed:
+            self._mark_collected()
+            raise
+
+    def _mark_collected(self) -> None:
+        for job in self._succeeded:
+            mark_collected(job, self._plan.runner, self._context)
+
+
+def _build_spec(
+    plan: Plan, converted: ConvertedModel, feeds: Sequence[Path], timing_caches: Sequence[Path]
+) -> BuildSpec:
+    options = plan.options
+    return BuildSpec(
+        generation=plan.environment.generation,
+        tensorrt=plan.environment.tensorrt,
+        has_gpu=plan.environment.has_gpu,
+        source=converted.source,
+        options=options,
+        profile={name: shapes._asdict() for name, shapes in converted.profile.items()},
+        fp32_tensors=converted.fp32_tensors,
+        workspace_mib=plan.workspace_mib,
+        dla=None if options.dla is None else {"core": options.dla, "strict": options.dla_strict},
+        plugins=plan.route.plugins,
+        timing_caches=[f"in/{path.name}" for path in timing_caches],
+        feeds=[f"in/{path.name}" for path in feeds],
+    )
+
+
+def _delivered_files(built: JobResult, plugins: Sequence[str]) -> list[Path]:
+    """The engine, then a library for each of its plugins."""
+    files = sorted(p for p in built.folder.iterdir() if p.is_file() and p.stat().st_size)
+    engine = built.folder / "engine"
+    libraries = [path for path in files if re.fullmatch(PLUGIN_NAME, path.name)]
+    if engine not in files:
+        problem = "no engine"
+    elif len(libraries) != len(plugins):
+        problem = f"{len(libraries)} plugin libraries, not {len(plugins)}"
+    else:
+        return [engine, *libraries]
+    raise BuildFailed(f"The builder left {problem}.", "Run it again with --verbose.")
+
+
+def _model_record(request: BuildRequest) -> ModelRecord:
+    model, hashes = request.plan.model, request.identity["files"]
+    classes = model.describe().get("classes")
+    return ModelRecord(
+        name=model.name,
+        format=request.plan.format.name,
+        source=request.model_set.source,
+        folders=tuple(map(str, request.model_set.folders)),
+        files={
+            role: SourceFile(path=str(path), sha256=hashes[role], size=path.stat().st_size)
+            for role, path in model.files.items()
+        },
+        settings=model.settings,
+        preprocessing=model.preprocessing and model.preprocessing.model_dump(mode="json"),
+        layout=request.plan.head.layout,
+        classes=classes,
+        class_names=model.class_names(request.plan.options),
+    )
+
+
+def _content_of(path: Path) -> dict[str, Any]:
+    return {"sha256": sha256_of(path), "size": path.stat().st_size}
+
+
+def _publishable(facts: Facts) -> Facts:
+    """Leave out the host's other images, and Docker's errors, which may quote its settings."""
+    docker = facts.docker and facts.docker.model_copy(update={"images": (), "problem": None})
+    return facts.model_copy(update={"docker": docker})

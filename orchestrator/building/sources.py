@@ -1,0 +1,153 @@
+"""The one way to get an engine: from the store, or else from the first source that can give it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
+
+from orchestrator.building.context import Context, local_file_errors
+from orchestrator.building.jobs import Detached
+from orchestrator.building.request import BuildRequest
+from orchestrator.errors import Blocked, OrchestrateError
+from orchestrator.store.engines import DamagedEntry, Entry, Store
+from orchestrator.store.identity import differences
+from orchestrator.store.manifest import Manifest
+
+MAX_PARALLEL_BUILDS = 16
+
+SourceKind = Literal["store", "device", "build"]
+
+
+@dataclass(frozen=True)
+class ResolvedEngine:
+    """Where an engine came from, where it would in a dry run, or why there is none."""
+
+    source: SourceKind
+    host: str | None = None
+    entry: Entry | None = None
+    manifest: Manifest | None = None
+    """Known for all but an engine that is still to be built."""
+    reason: str | None = None
+    """Why it had to be built."""
+    error: OrchestrateError | None = None
+
+    def stored_as(self, entry: Entry) -> "ResolvedEngine":
+        return replace(self, entry=entry, manifest=entry.manifest)
+
+
+class EngineSource(ABC):
+    """One way to put an engine into the store."""
+
+    kind: ClassVar[SourceKind]
+    host: str
+
+    @abstractmethod
+    def preview(self) -> ResolvedEngine:
+        """What `fetch` would do. It changes nothing."""
+
+    @abstractmethod
+    def fetch(self) -> ResolvedEngine:
+        """Add the engine to the store. The caller has locked its key."""
+
+    def falls_back(self, error: OrchestrateError) -> bool:
+        """Whether to try the next source after `fetch` raised this. If so, warn the user."""
+        return False
+
+
+class BuildSource(EngineSource):
+    kind = "build"
+
+    def __init__(self, request: BuildRequest, context: Context) -> None:
+        self.host = request.plan.target.name
+        self._request, self._context = request, context
+
+    def preview(self) -> ResolvedEngine:
+        return ResolvedEngine(
+            "build", self.host, reason=_why_build(self._request, self._context.store)
+        )
+
+    def fetch(self) -> ResolvedEngine:
+        reporter = self._context.reporter
+        reporter.stage("preparing")
+        planned = self.preview()
+        reporter.note(f"to be built: {planned.reason}")
+        for warning in self._request.plan.warnings:
+            reporter.warn(warning)
+        # Only a real build pays for importing numpy and onnx.
+        from orchestrator.building.engine import build_engine
+
+        return planned.stored_as(build_engine(self._request, self._context))
+
+
+def get_or_build(key: str, sources: Iterable[EngineSource], context: Context) -> ResolvedEngine:
+    """A failure is returned, not raised. Producing `sources` may raise too."""
+    failures: list[ResolvedEngine] = []
+    try:
+        if stored := _from_store(key, context):
+            return stored
+        with build_lock(key, context):
+            if stored := _from_store(key, context):  # Another command has built it meanwhile.
+                return stored
+            for source in sources:
+                try:
+                    with local_file_errors(context.store.root):
+                        return source.fetch()
+                except OrchestrateError as error:
+                    failures.append(ResolvedEngine(source.kind, source.host, error=error))
+                    if not source.falls_back(error):
+                        return failures[-1]
+    except OrchestrateError as error:
+        return ResolvedEngine("build", error=error)
+    return next((failure for failure in failures if failure.source == "build"), failures[0])
+
+
+def preview(key: str, sources: Iterable[EngineSource], context: Context) -> ResolvedEngine:
+    """What `get_or_build` would try first."""
+    try:
+        return _from_store(key, context) or next(iter(sources)).preview()
+    except Blocked as error:
+        return ResolvedEngine("build", error=error)
+
+
+@contextmanager
+def build_lock(key: str, context: Context) -> Iterator[None]:
+    """Lock a key, so that only one command builds it."""
+
+    def before_waiting() -> None:
+        context.reporter.stage("waiting for another command that is building it")
+        if context.detach:
+            raise Detached("that of another command on this machine")
+
+    with local_file_errors(context.store.root), context.store.building(key, before_waiting):
+        yield
+
+
+def _from_store(key: str, context: Context) -> ResolvedEngine | None:
+    if not isinstance(entry := context.store.get(key), Entry):
+        return None
+    # Even with --force, hosts of one fingerprint share the build that this command made.
+    if context.force and entry.manifest.created < context.started:
+        return None
+    return ResolvedEngine("store").stored_as(entry)
+
+
+def _why_build(request: BuildRequest, store: Store) -> str:
+    """How the request differs from the nearest earlier build of its model."""
+    found = store.get(request.key)
+    if isinstance(found, DamagedEntry):
+        return f"the stored engine is damaged: {found.problem}"
+    if found:
+        return "--force was given"
+    paths = {str(path) for path in request.plan.model.files.values()}
+    changes = [
+        differences(entry.manifest.identity, request.identity)
+        for entry in store.entries()
+        if isinstance(entry, Entry)
+        and (
+            entry.manifest.model.name == request.plan.model.name
+            or paths.intersection(file.path for file in entry.manifest.model.files.values())
+        )
+    ]
+    nearest = min(changes, key=len, default=["it has not been built before"])
+    return ", ".join(nearest)

@@ -1,0 +1,107 @@
+"""The interface of a strategy, and the plain one: a single build of the graph as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from orchestrator.arrays import Tensors
+from orchestrator.builder_result import BuilderResult
+from orchestrator.checks import Check
+from orchestrator.data.files import content_digest
+from orchestrator.events import BuildLog
+from orchestrator.files import Digest
+from orchestrator.formats.base import Model, Route
+from orchestrator.job_spec import BuildSpec
+from orchestrator.options import OPTIONS, Options
+
+if TYPE_CHECKING:
+    from orchestrator.graph.graph import Graph
+
+
+@dataclass(frozen=True)
+class BuildInputs:
+    """What a strategy has to work with."""
+
+    model: Model
+    route: Route
+    graph: Graph | None
+    """The FP32 graph; `None` on a native route."""
+    scratch: Path
+    store: Path
+    """The store's folder, in which a strategy may keep work for later builds."""
+    digest: Digest
+    log: BuildLog
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The end of a strategy, with what it adds to the manifest."""
+
+    checks: dict[str, Check] = field(default_factory=dict)
+    calibration: dict[str, Any] | None = None
+
+
+class Attempt:
+    """One build job, as far as the strategy decides it."""
+
+    def __init__(
+        self, graph: Graph | None, files: dict[str, Path] | None = None, name: str = ""
+    ) -> None:
+        self.graph = graph
+        self.files = files or {}
+        """More inputs of the job, by their path under `in/`."""
+        self.name = name
+        """Tells its job from those of other attempts at the same engine."""
+
+    def spec(self, plain: BuildSpec) -> BuildSpec:
+        """The job's spec, given that of a plain build of `graph`."""
+        return plain
+
+    def feeds(self) -> list[Path]:
+        """Inputs to run the engine on, besides the verifier's."""
+        return []
+
+    def review(
+        self, out: Path, result: BuilderResult, outputs: Iterable[Tensors] | None
+    ) -> Attempt | Accepted:
+        """Accept the engine, ask for another build, or raise `BuildFailed`.
+
+        `out` is the job's collected folder. `outputs` are for `feeds`, or `None` with no GPU.
+        """
+        return Accepted()
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A cached build calls all but `first_attempt`, so those must import nothing heavy."""
+
+    options: Options
+    gates: ClassVar[tuple[str, ...]] = ()
+    """The checks that it adds, which only a build can run."""
+
+    @property
+    def unused_options(self) -> set[str]:
+        """The options that do nothing under this strategy, and so stay out of the key."""
+        return {name for name, option in OPTIONS.items() if option.int8_only}
+
+    @property
+    def samples(self) -> Path | None:
+        """The images that the verifier runs the engine on."""
+        return self.options.samples
+
+    def require_inputs(self, model: Model, route: Route) -> None:
+        """Raise if it lacks something that it needs."""
+
+    def data_digests(self, digest: Digest) -> dict[str, str]:
+        """Hash the user's data that it reads, for the key."""
+        return {"samples": content_digest(self.samples, digest)} if self.samples else {}
+
+    def rewrites_graph(self, route: Route) -> bool:
+        """For `convert`: whether the graph to write is that of `first_attempt`."""
+        return False
+
+    def first_attempt(self, inputs: BuildInputs) -> Attempt:
+        return Attempt(inputs.graph)
