@@ -13,6 +13,7 @@ from tests.rigs.sshd import SshClient
 from tests.support.cli import orchestrate
 from tests.support.darknet import write_model
 from tests.support.data import ROOT
+from tests.support.manual import examples
 
 HEADLINE = ["build", "--target", "xavier-nx", "--model", "yolov4-416", "--dla", "0"]
 
@@ -27,12 +28,20 @@ def laptop(tmp_path, monkeypatch):
     return client
 
 
-def follow(page, board):
+def follow(page, board, *, same_output=True):
     """Run a page's commands, with the stand-in's address for the board's."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    script = re.sub(r"ssh://\S+", f"ssh://{board.user}@127.0.0.1:{board.port}", "".join(blocks))
-    commands = [shlex.split(line)[1:] for line in script.splitlines()]
-    return [orchestrate(*command) for command in commands if command[0] != "fetch"]
+    text = (ROOT / "docs" / page).read_text()
+    outcomes = []
+    for example in examples(re.sub(r"ssh://\S+", address_of(board), text)):
+        if (command := shlex.split(example.command)[1:])[0] != "fetch":
+            outcomes.append(outcome := orchestrate(*command))
+            if same_output:
+                example.check(outcome.stdout, outcome.stderr)
+    return outcomes
+
+
+def address_of(board):
+    return f"ssh://{board.user}@127.0.0.1:{board.port}"
 
 
 def test_with_no_host_it_prints_the_line_that_adds_one(laptop):
@@ -60,7 +69,7 @@ def test_a_nano_has_no_dla(laptop):
 def test_the_first_build_page_leads_to_an_engine(tmp_path, laptop, jetpack, python, tensorrt):
     with Jetson(tmp_path / "gate", "xavier-nx", jetpack) as board:
         laptop.add("gate", board)
-        *_, again = follow("first-jetson-build.md", board)
+        *_, again = follow("first-jetson-build.md", board, same_output=jetpack == "5.1.2")
 
     assert "cached" in again.stdout
     assert len(board.double.builds()) == 1
@@ -79,6 +88,21 @@ def test_the_targets_pages_commands_run(tmp_path, laptop):
         *_, listed, probed, _ = follow("targets.md", board)
     assert "orin-nx" in listed.stdout
     assert re.search(r"dla +1 core\n", probed.stdout)
+
+
+def test_the_remote_builds_and_export_pages_show_real_output(tmp_path, laptop):
+    with Jetson(tmp_path / "gate", "xavier-nx", "5.1.2") as board:
+        laptop.add("gate", board)
+        orchestrate("targets", "add", "gate-1", address_of(board))
+        (hold := tmp_path / "hold").touch()
+        board.double.set(hold=hold)
+        try:
+            follow("remote-builds.md", board)
+        finally:
+            hold.unlink()
+        orchestrate("build", "--target", "gate-1", "--model", "yolov4-416")
+    (laptop.home / "coco.names").write_text("person\nbicycle\n")
+    assert len(follow("export.md", board)) == 2
 
 
 def test_the_targets_page_lists_the_boards_as_the_table_does():

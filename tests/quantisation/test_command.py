@@ -15,6 +15,7 @@ from tests.rigs.jetson import Jetson
 from tests.rigs.sshd import SshClient
 from tests.support.cli import orchestrate
 from tests.support.data import ROOT
+from tests.support.manual import examples
 from tests.support.requirements import require_rtx
 from tests.support.shapes import SHAPES_CFG, shapes_model, shapes_pictures
 
@@ -47,12 +48,15 @@ def test_rtx_builds_the_manuals_qdq_model_and_onnxruntime_shows_its_accuracy():
     require_rtx()
     Path("examples").symlink_to(ROOT / "examples")
     page = (ROOT / "docs" / "int8-and-dla.md").read_text()
-    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
-        program, *arguments = line.split()
-        if program == "python":
-            subprocess.run([sys.executable, *arguments], check=True)
-        else:
-            last = orchestrate(*arguments)
+    page = re.sub(r"(drops|->) [\d.]+", r"\1 ...", page)  # Those figures have limits below.
+    for example in examples(page):
+        for line in example.command.splitlines():
+            program, *arguments = line.split()
+            if program == "python":
+                subprocess.run([sys.executable, *arguments], check=True)
+            else:
+                last = orchestrate(*arguments)
+                example.check(last.stdout, last.stderr)
     assert "Predicted, not measured" in last.stdout
 
     options = ["--calib", "calib", "--labels", "labelled"]
