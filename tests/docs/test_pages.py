@@ -9,12 +9,16 @@ from pathlib import Path
 import pytest
 
 from tests.docs.generate import DOCS, GENERATED, commands
+from tests.support.caffe import write_googlenet
 from tests.support.cli import COMMAND, orchestrate
 from tests.support.darknet import write_model
-from tests.support.data import DATA, ROOT
+from tests.support.data import DATA, ROOT, needs_data
+from tests.support.manual import Example, examples
+from tests.support.modnet import write_modnet
 from tests.support.onnx_models import write_classifier, write_yolov8
 from tests.support.requirements import require_rtx
 from tests.support.shapes import shapes_pictures
+from tests.support.ssd import stock_bytes
 
 PAGES = [ROOT / "README.md", *DOCS.rglob("*.md"), *(ROOT / "examples").rglob("*.md")]
 COMMANDS = dict(commands())
@@ -22,6 +26,22 @@ COMMANDS = dict(commands())
 
 def blocks(page, language):
     return "".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def run(example, expect=0):
+    """Run a page's command in a shell, compare its output with the page's, and return stdout."""
+    script = f'orchestrate() {{ {shlex.join(COMMAND)} "$@"; }}\n{example.command}'
+    done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True)
+    assert done.returncode == expect, done.stdout + done.stderr
+    example.check(done.stdout, done.stderr)
+    return done.stdout
+
+
+def run_console_blocks(page, expect=0):
+    shown = [each for each in examples((DOCS / page).read_text()) if each.shown is not None]
+    assert shown
+    for example in shown:
+        run(example, expect)
 
 
 @pytest.mark.parametrize("page", GENERATED)
@@ -64,6 +84,8 @@ def project(tmp_path, monkeypatch):
     write_yolov8(tmp_path / "yolov8n.onnx")
     write_classifier(tmp_path / "resnet.onnx")
     shapes_pictures(tmp_path / "frames", 2)
+    write_modnet(tmp_path / "tensorrt_demos")
+    Path("examples").symlink_to(ROOT / "examples")
 
 
 @pytest.mark.parametrize(
@@ -72,10 +94,32 @@ def project(tmp_path, monkeypatch):
 def test_a_pages_commands_run(project, page):
     if config := blocks(DOCS / page, "toml"):
         Path("orchestrate.toml").write_text(config)
-    script = f'orchestrate() {{ {shlex.join(COMMAND)} "$@"; }}\n{blocks(DOCS / page, "sh")}'
-    done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert ": built" in done.stdout
+    assert ": built" in "".join(map(run, examples((DOCS / page).read_text())))
+
+
+@pytest.mark.parametrize("page", ["models.md", "images.md", "models/modnet.md"])
+def test_a_page_shows_real_output(project, page):
+    run_console_blocks(page)
+
+
+@needs_data
+@pytest.mark.parametrize("page", ["models/caffe.md", "models/ssd.md"])
+def test_a_page_shows_real_output_for_a_third_party_model(project, page):
+    write_googlenet(Path("tensorrt_demos"))
+    Path("tensorrt_demos/ssd_mobilenet_v1_coco.pb").write_bytes(stock_bytes())
+    run_console_blocks(page)
+
+
+def test_troubleshooting_shows_a_real_error(project):
+    run_console_blocks("troubleshooting.md", expect=3)
+
+
+def test_shown_output_may_differ_only_in_cuts_and_unstable_values():
+    example = Example("", "a: built\n...\n  size  1.5 MiB (...)\n")
+    example.check("a: built\nb\nc\n  size 20.0 KiB (d)\n", "[00:01] a: storing\n")
+    for printed in ("a: cached\n  size 1.5 MiB (d)\n", "a: built\n  size 1.5 MiB (d)\nmore\n"):
+        with pytest.raises(AssertionError):
+            example.check(printed, "")
 
 
 def test_the_python_example_runs(project, capsys):
