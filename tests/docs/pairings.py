@@ -26,6 +26,8 @@ RELEASES = {
     "rtx": "1.7.1",
 }
 GPU, REAL, DOUBLE, UNTRIED = "**GPU**", "built", "double", "untried"
+PLUMBING = "plumbing"
+"""The double reads neither Caffe nor UFF, so it runs the reference that it is compared with."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +40,22 @@ class Pairing:
     """By benchmarks/hardware, on TensorRT 8.5.2.2."""
     beyond_the_double: tuple = ()
 
-    def find_models(self, folder, **more):
+    def select(self, folder, **more):
         return find_models(self.source(folder), Options(**self.options, **more), Config(), [folder])
 
     def evidence(self, model_set, generation):
         """By the planner's rules, `None` if it is blocked; else how it is known to work."""
         tensorrt = capabilities_of(RELEASES[generation], rtx=generation == "rtx")
         try:
-            choose_route(model_set.models[0], model_set.options, tensorrt)
+            route = choose_route(model_set.models[0], model_set.options, tensorrt)
         except Blocked:
             return None
         if generation == "trt8" and self.ran_on_gpu:
             return GPU
         if generation == "rtx":
             return REAL
+        if route.name == "native":
+            return PLUMBING
         return UNTRIED if generation in self.beyond_the_double else DOUBLE
 
 

@@ -1,4 +1,4 @@
-"""Every cell of the support table that claims a double or TensorRT-RTX is built here."""
+"""Every cell of the support table that says double, plumbing or built is built here."""
 
 import os
 import shlex
@@ -17,7 +17,7 @@ from orchestrator.platforms.environment import choose_environment
 from orchestrator.platforms.facts import Facts, Target
 from orchestrator.remote.transports.connections import Connections
 from tests import doubles
-from tests.docs.pairings import PAIRINGS, RELEASES
+from tests.docs.pairings import DOUBLE, PAIRINGS, RELEASES
 from tests.support.data import DATA, ROOT, needs_data
 from tests.support.requirements import old_python, require_rtx
 from tests.support.ssd import tensorflow_python
@@ -84,6 +84,7 @@ def test_the_cell_is_true(tmp_path, request, pairing, generation):
     if generation in pairing.beyond_the_double:
         return
     if plan.route.name == "native":  # The double parses neither format, and runs a twin.
+        assert pairing.evidence(selection, generation) != DOUBLE
         double.twin(None, model.reference().save(tmp_path / "twin.onnx")[0])
         if model.format == "ssd":
             request.getfixturevalue("uff_without_docker")
