@@ -20,7 +20,7 @@ from statistics import median
 
 from orchestrator.config.hosts import Host
 from orchestrator.files import sha256_of
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.transports.connections import Connections
 from tests.rigs.sshd import SshClient, Sshd
 from tests.support.cli import orchestrate
@@ -38,9 +38,9 @@ def transfer_once(host: Host, server: Sshd, scp: list[str], file: Path) -> dict[
     digest, back = sha256_of(file), file.with_name("back")
     blob, copy = server.workdir / "blobs" / digest, file.with_name("copy")
 
-    def ours(action: Callable[[Workspace], object]) -> None:
+    def ours(action: Callable[[Workdir], object]) -> None:
         with Connections() as connections:
-            action(Workspace(connections.open(host)))
+            action(Workdir(connections.open(host)))
 
     steps: dict[str, Callable[[], object]] = {
         "scp up": lambda: subprocess.run([*scp, file, f"{host.name}:{copy}"], check=True),

@@ -10,10 +10,10 @@ from orchestrator.version import __version__
 if TYPE_CHECKING:
     from orchestrator.api import build, check, convert, engines, export_engines, fetch, verify
     from orchestrator.building.results import BuildResult
-    from orchestrator.checks import Check
     from orchestrator.export.formats import ExportResult
     from orchestrator.options import Options
     from orchestrator.store.manifest import Manifest, read_manifest
+    from orchestrator.values import Check
 
 __all__ = [
     "Blocked",

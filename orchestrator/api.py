@@ -13,17 +13,16 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.config.load import load_config
 from orchestrator.config.validation import validate
 from orchestrator.errors import InputError, suggest
-from orchestrator.events import Listener, Reporter
+from orchestrator.events import Listener, Prompter, Reporter
 from orchestrator.options import Options, flag_of
-from orchestrator.prompts import Prompter
 
 if TYPE_CHECKING:
     from orchestrator.building.context import Context
     from orchestrator.building.results import BuildResult
-    from orchestrator.checks import Check
     from orchestrator.export.formats import ExportResult
-    from orchestrator.formats.download import FetchedFile
+    from orchestrator.formats.zoo import FetchedFile
     from orchestrator.store.manifest import Manifest
+    from orchestrator.values import Check
 
 PathLike = str | Path
 
@@ -161,8 +160,7 @@ def fetch(
     listener: Listener | None = None,
 ) -> list[FetchedFile]:
     """Download a well-known model. Its licence goes to the listener first, as a note."""
-    from orchestrator.formats.catalog import catalog, catalog_entry_for
-    from orchestrator.formats.download import download
+    from orchestrator.formats.zoo import catalog, catalog_entry_for, download
 
     if not (entry := catalog_entry_for(name)):
         raise InputError(f"{name!r} is not a model that can be fetched.", suggest(name, catalog()))

@@ -51,7 +51,7 @@ def capabilities_of(tensorrt: str, *, rtx: bool = False) -> TensorRTCapabilities
     if rtx:
         return _from_row(_table()["rtx"], version)
     padded = (*version, 0, 0)
-    rows = [row for row in _table()["releases"] if parse_version(row["since"]) <= padded]
+    rows = [row for row in _table()["versions"] if parse_version(row["since"]) <= padded]
     if not rows or parse_version(rows[-1]["since"])[0] != version[0]:
         raise Blocked(
             f"TensorRT {tensorrt} is not supported.", "Use TensorRT 5, 6, 7, 8, 10 or 11."
@@ -61,6 +61,6 @@ def capabilities_of(tensorrt: str, *, rtx: bool = False) -> TensorRTCapabilities
 
 def oldest_capabilities(generation: Generation) -> TensorRTCapabilities:
     """The dialect that every release of a generation reads."""
-    rows = [*_table()["releases"], _table()["rtx"]]
+    rows = [*_table()["versions"], _table()["rtx"]]
     row = next(row for row in rows if row["generation"] == generation)
     return _from_row(row, parse_version(row["since"]))

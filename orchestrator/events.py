@@ -1,11 +1,11 @@
-"""The core reports what it does as events; the terminal and other listeners render them."""
+"""How the core talks to a user: it emits events, and asks a prompter. Only `cli/` prints."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 EventKind = Literal["stage", "progress", "note", "warning", "log", "done"]
 
@@ -96,3 +96,20 @@ class BuildLog:
         for text in texts:
             self.warnings.append(text)
             self.reporter.warn(text)
+
+
+class Prompter(Protocol):
+    def confirm(self, question: str) -> bool: ...
+
+    def secret(self, question: str) -> str | None:
+        """A password or passphrase, or `None` when nobody is there to type one."""
+
+
+class Unattended:
+    """Consents to nothing and knows no secret."""
+
+    def confirm(self, question: str) -> bool:
+        return False
+
+    def secret(self, question: str) -> str | None:
+        return None

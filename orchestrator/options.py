@@ -5,9 +5,9 @@ reference and the option's part in the build key.
 """
 
 import re
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
 from pydantic import BeforeValidator, Field
 
@@ -83,6 +83,10 @@ def _parse_sources(value: Any) -> Any:
     return value
 
 
+WrittenSize = Annotated[Size, BeforeValidator(parse_size)]
+TacticSources = Annotated[tuple[TacticSource, ...], BeforeValidator(_parse_sources)]
+
+
 class Preprocessing(Setting):
     """How an image becomes an input tensor: resize, order channels, `(pixel - mean) * scale`."""
 
@@ -97,132 +101,98 @@ class Preprocessing(Setting):
     crop_fraction: float = Field(0.875, ge=0.1, le=1, description="The centre that `crop` keeps.")
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """How a field of `Options` is offered and used."""
 
     help: str
-    metavar: str | None = None
-    """By default, the choices."""
-    flag: bool = True
-    """False for one that only orchestrate.toml and Python can set."""
-    convert: bool = False
-    """Whether `convert` has the flag. `build` and `check` have them all."""
+    metavar: str | None = None  # By default, the choices.
+    flag: bool = True  # False for one that only orchestrate.toml and Python can set.
+    convert: bool = False  # Whether `convert` has the flag. `build` and `check` have them all.
     key: Literal["value", "content", "indirect", "never"] = "value"
-    """What the build key takes: the value, the file's hash, what the model or the strategy makes
-    of it, or nothing."""
+    """What the build key takes of it. `indirect` is whatever the model or strategy makes of it."""
     int8_only: bool = False
-    to_builder: bool = False
-    """Whether job.json has it, under the same name."""
+    to_builder: bool = False  # Whether job.json has it, under the same name.
+
+
+def _option(default: Any, text: str, metavar: str | None = None, **more: Any) -> Any:
+    """A field. `more` holds further fields of `Option`, and pydantic's limits such as `ge`."""
+    traits = {name: more.pop(name) for name in Option._fields if name in more}
+    return Field(
+        default, description=text, json_schema_extra={"metavar": metavar, **traits}, **more
+    )
+
+
+# One that changes the converted graph: `convert` has it, and the key takes it from the model.
+_graph_option = partial(_option, convert=True, key="indirect")
 
 
 class ModelOptions(Setting):
     """What decides the network, whatever it is built for."""
 
-    weights: Annotated[
-        Path | None,
-        Option(
-            "The weights, if not beside the model's file.", "FILE", convert=True, key="indirect"
-        ),
-    ] = None
-    size: Annotated[
-        Annotated[Size, BeforeValidator(parse_size)] | None,
-        Option("The input size, width first.", "WxH", convert=True, key="indirect"),
-    ] = None
-    batch: Annotated[int | None, Option("The batch size.", "N", convert=True, key="indirect")] = (
-        Field(None, ge=1, le=MAX_BATCH)
+    weights: Path | None = _graph_option(None, "The weights, if not beside the model.", "FILE")
+    size: WrittenSize | None = _graph_option(None, "The input size, width first.", "WxH")
+    batch: int | None = _graph_option(None, "The batch size.", "N", ge=1, le=MAX_BATCH)
+    shape: Annotated[dict[str, ShapeRange], BeforeValidator(_parse_shapes)] = _graph_option(
+        {}, "A dynamic ONNX input's range, as in x=1x3:4x3:8x3. Repeatable.", "NAME=MIN:OPT:MAX"
     )
-    shape: Annotated[
-        dict[str, ShapeRange],
-        BeforeValidator(_parse_shapes),
-        Option(
-            "A dynamic ONNX input's range, as in x=1x3:4x3:8x3. Repeatable.",
-            "NAME=MIN:OPT:MAX",
-            convert=True,
-            key="indirect",
-        ),
-    ] = {}
-    preset: Annotated[
-        Preset | None, Option("An ONNX model's preprocessing and output layout.", convert=True)
-    ] = None
-    preprocessing: Annotated[Preprocessing | None, Option("A table; see below.", flag=False)] = None
-    layout: Annotated[Layout | None, Option("How to read the first output.", flag=False)] = None
-    names: Annotated[
-        Path | None, Option("Class names, one a line, for the manifest.", "FILE", key="content")
-    ] = None
-    pipeline_config: Annotated[
-        Path | None, Option("An SSD's pipeline config.", "FILE", convert=True, key="indirect")
-    ] = None
-    raw_outputs: Annotated[
-        bool, Option("End an SSD at its boxes and scores, with no NMS.", convert=True)
-    ] = False
+    preset: Preset | None = _option(None, "An ONNX model's preprocessing and layout.", convert=True)
+    preprocessing: Preprocessing | None = _option(None, "A table; see below.", flag=False)
+    layout: Layout | None = _option(None, "How to read the first output.", flag=False)
+    names: Path | None = _option(None, "Class names, one a line.", "FILE", key="content")
+    pipeline_config: Path | None = _graph_option(None, "An SSD's pipeline config.", "FILE")
+    raw_outputs: bool = _option(
+        False, "End an SSD at its boxes and scores, with no NMS.", convert=True
+    )
 
 
 class Options(ModelOptions):
     """Everything that can be chosen for one build."""
 
-    precision: Annotated[Precision, Option("The precision; fp16 by default.", to_builder=True)] = (
-        "fp16"
-    )
+    precision: Precision = _option("fp16", "The precision; fp16 by default.", to_builder=True)
     # Strict, or else `false` would be core 0.
-    dla: Annotated[int | None, Option("Build for this DLA core.", "N")] = Field(
-        None, ge=0, strict=True
+    dla: int | None = _option(None, "Build for this DLA core.", "N", ge=0, strict=True)
+    dla_strict: bool = _option(False, "Fail rather than let layers fall back to the GPU.")
+    calib: Path | None = _option(
+        None,
+        "Images or a cache for INT8.",
+        "DIR|CACHE",
+        convert=True,
+        key="indirect",
+        int8_only=True,
     )
-    dla_strict: Annotated[bool, Option("Fail rather than let layers fall back to the GPU.")] = False
-    calib: Annotated[
-        Path | None,
-        Option(
-            "Images or a cache to calibrate INT8 with.",
-            "DIR|CACHE",
-            convert=True,
-            key="indirect",
-            int8_only=True,
-        ),
-    ] = None
-    samples: Annotated[
-        Path | None, Option("Images to compare detections on.", "DIR", key="indirect")
-    ] = None
-    labels: Annotated[
-        Path | None,
-        Option(
-            "Darknet or COCO labels, to measure INT8 by mAP.",
-            "PATH",
-            key="indirect",
-            int8_only=True,
-        ),
-    ] = None
-    max_drop: Annotated[
-        float, Option("The accuracy that INT8 may cost; 1 by default.", "POINTS", int8_only=True)
-    ] = Field(1.0, ge=0, le=100)
-    route: Annotated[RouteName | None, Option("TensorRT's Caffe or UFF parser, or ONNX.")] = None
-    decode: Annotated[Decode | None, Option("How YOLO's boxes are decoded.")] = None
-    generation: Annotated[
-        Generation | None,
-        Option("trt5, trt6, trt7, trt8, trt10, trt11 or rtx.", "NAME", convert=True),
-    ] = None
-    image: Annotated[str | None, Option("Build in this container image of your own.", "REF")] = None
-    runner: Annotated[RunnerName | None, Option("Docker where it is usable, by default.")] = None
-    via: Annotated[
-        str | None, Option("The x86 Docker host that turns an SSD into UFF.", "HOST", key="never")
-    ] = None
-    workspace: Annotated[
-        int | None, Option("TensorRT's workspace; sized to the GPU by default.", "MIB")
-    ] = Field(None, ge=1)
-    optimization_level: Annotated[
-        int | None, Option("Build time against speed, from 8.6.", "0-5", to_builder=True)
-    ] = Field(None, ge=0, le=5)
-    tactic_sources: Annotated[
-        Annotated[tuple[TacticSource, ...], BeforeValidator(_parse_sources)] | None,
-        Option(
-            "The only tactic sources to use, such as cublas,cudnn, or none.",
-            "LIST",
-            to_builder=True,
-        ),
-    ] = None
+    samples: Path | None = _option(None, "Images to compare detections on.", "DIR", key="indirect")
+    labels: Path | None = _option(
+        None, "Darknet or COCO labels, for INT8's mAP.", "PATH", key="indirect", int8_only=True
+    )
+    max_drop: float = _option(
+        1.0,
+        "The accuracy that INT8 may cost; 1 by default.",
+        "POINTS",
+        int8_only=True,
+        ge=0,
+        le=100,
+    )
+    route: RouteName | None = _option(None, "TensorRT's Caffe or UFF parser, or ONNX.")
+    decode: Decode | None = _option(None, "How YOLO's boxes are decoded.")
+    generation: Generation | None = _option(
+        None, "trt5, trt6, trt7, trt8, trt10, trt11 or rtx.", "NAME", convert=True
+    )
+    image: str | None = _option(None, "Build in this container image of your own.", "REF")
+    runner: RunnerName | None = _option(None, "Docker where it is usable, by default.")
+    via: str | None = _option(None, "The x86 Docker host that makes UFF.", "HOST", key="never")
+    workspace: int | None = _option(
+        None, "TensorRT's workspace; sized to the GPU by default.", "MIB", ge=1
+    )
+    optimization_level: int | None = _option(
+        None, "Build time against speed, from 8.6.", "0-5", to_builder=True, ge=0, le=5
+    )
+    tactic_sources: TacticSources | None = _option(
+        None, "The only tactic sources, such as cublas,cudnn, or none.", "LIST", to_builder=True
+    )
 
 
-OPTIONS: dict[str, Option] = {
-    name: next(item for item in field.metadata if isinstance(item, Option))
+OPTIONS = {
+    name: Option(str(field.description), **cast(dict[str, Any], field.json_schema_extra))
     for name, field in Options.model_fields.items()
 }
 

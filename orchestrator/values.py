@@ -1,9 +1,9 @@
-"""Bases for the immutable values that are read from users and written to the store."""
+"""Immutable values: the bases of those that users write and the store keeps, and `Check`."""
 
 import hashlib
 import json
 import re
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
@@ -35,3 +35,19 @@ def parse_version(text: str) -> Version:
 def digest_of(value: object) -> str:
     """The SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class Check(Record):
+    """One check of an engine. One that did not run says why, and is never shown as passed."""
+
+    status: Literal["passed", "failed", "not_run"]
+    reason: str | None = None
+    figures: dict[str, Any] = {}
+
+    @classmethod
+    def not_run(cls, reason: str) -> "Check":
+        return cls(status="not_run", reason=reason)
+
+    @classmethod
+    def judged(cls, failure: str | None, **figures: Any) -> "Check":
+        return cls(status="failed" if failure else "passed", reason=failure, figures=figures)

@@ -1,7 +1,9 @@
 """Which part may import which, as docs/architecture.md draws it."""
 
 import ast
+import re
 import sys
+from collections import Counter
 
 import pytest
 
@@ -9,20 +11,25 @@ from tests.support.data import ROOT
 
 # A part may import those on earlier lines.
 LAYERS = [
-    "version errors events files locations prompts values",
-    "options text",
-    "config",
-    "images models",
-    "dla",
-    "int8",
+    "version errors locations arrays",
+    "events files text",
+    "values",
+    "options",
+    "capabilities config job_format",
+    "graph heads images",
+    "data dla platforms",
+    "formats remote",
+    "quantisation doctor",
+    "strategies verification",
     "planning",
-    "dispatch doctor store",
-    "export verification",
-    "pipeline",
+    "store",
+    "building export",
     "api fleet",
     "cli",
     "__init__ __main__",
 ]
+WHAT = {"graph", "heads", "data", "dla", "formats", "quantisation", "strategies", "verification"}
+WHERE = {"images", "platforms", "remote", "doctor"}
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 BESIDE_TENSORRT = {"builders", "numpy", "pycuda", "tensorflow", "tensorrt", "tensorrt_rtx", "uff"}
 
@@ -37,21 +44,70 @@ def imports_in(folder):
                 yield from ((path.relative_to(ROOT), f"{node.module}.{a.name}") for a in node.names)
 
 
-def test_the_host_imports_only_downward():
-    upward = []
+def imports_between_parts():
     for path, name in imports_in("orchestrator"):
         importer = path.parts[1].removesuffix(".py")
         package, _, part = ".".join(name.split(".")[:2]).partition(".")
-        if package == "orchestrator" and part != importer and LEVEL[part] >= LEVEL[importer]:
-            upward.append(f"{path} imports {name}")
+        if package == "orchestrator" and part != importer:
+            yield importer, part, f"{path} imports {name}"
+
+
+def nodes_in(*folders):
+    for path in sorted(path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            yield str(path.relative_to(ROOT)), node
+
+
+def test_the_host_imports_only_downward():
+    upward = [line for a, b, line in imports_between_parts() if LEVEL[b] >= LEVEL[a]]
     assert upward == []
+
+
+@pytest.mark.parametrize(("wing", "other"), [(WHAT, WHERE), (WHERE, WHAT)], ids=["what", "where"])
+def test_one_wing_never_reaches_the_other(wing, other):
+    """Not even through a part that both share."""
+    imports, reached = list(imports_between_parts()), set(wing)
+    while more := {b for a, b, _ in imports if a in reached} - reached - other:
+        reached |= more
+    assert [line for a, b, line in imports if a in reached and b in other] == []
+
+
+def test_only_heads_tell_layouts_apart():
+    """Elsewhere a layout's name is only passed on, and a head is asked what to do."""
+
+    def is_layout(node):
+        return getattr(node, "attr", getattr(node, "id", "")) == "layout"
+
+    branches = [
+        f"{path}:{node.lineno}"
+        for path, node in nodes_in("orchestrator")
+        if not path.startswith("orchestrator/heads/")
+        and (
+            (isinstance(node, ast.Compare) and any(map(is_layout, [node.left, *node.comparators])))
+            or (isinstance(node, ast.Match) and is_layout(node.subject))
+            or (isinstance(node, ast.Subscript) and is_layout(node.slice))
+        )
+    ]
+    assert branches == []
+
+
+@pytest.mark.parametrize("part", ["building/engine.py", "building/sources.py", "store"])
+def test_the_build_loop_and_the_store_know_no_int8(part):
+    place = ROOT / "orchestrator" / part
+    for path in [place] if place.is_file() else place.glob("*.py"):
+        assert not re.search("(?i)int8|quantis", path.read_text()), path
+
+
+def test_no_two_classes_share_a_name():
+    classes = (n for _, n in nodes_in("orchestrator", "builders") if isinstance(n, ast.ClassDef))
+    assert [name for name, count in Counter(n.name for n in classes).items() if count > 1] == []
 
 
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
         ("orchestrator", ("builders.", "tests.", "tensorrt", "pycuda")),
-        ("orchestrator/dispatch", ("orchestrator.formats.",)),
+        ("orchestrator/remote", ("orchestrator.formats.",)),
     ],
 )
 def test_some_parts_know_nothing_of_others(folder, forbidden):

@@ -15,7 +15,7 @@ from orchestrator.errors import BuildFailed, InputError
 from orchestrator.events import SILENT, Reporter
 from orchestrator.locations import PACKAGE
 from orchestrator.platforms.facts import Target
-from orchestrator.remote.jobs.bandwidth import Bandwidth
+from orchestrator.remote.jobs.transfer import Bandwidth
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.remote.transports.connections import Connections
 from orchestrator.store.engines import Store

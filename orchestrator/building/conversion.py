@@ -13,7 +13,7 @@ from orchestrator.formats.lookup import ModelSet
 from orchestrator.graph.graph import Graph
 from orchestrator.graph.passes.fp16 import to_fp16
 from orchestrator.graph.passes.old_parsers import for_old_parsers
-from orchestrator.job_spec import CaffeSource, OnnxSource, UffSource
+from orchestrator.job_format import CaffeSource, OnnxSource, UffSource
 from orchestrator.options import Precision, ShapeRange
 from orchestrator.planning.route import check_options, choose_route
 from orchestrator.strategies import strategy_for

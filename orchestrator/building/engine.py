@@ -12,12 +12,11 @@ from orchestrator.building.conversion import ConvertedModel, convert_for_build, 
 from orchestrator.building.jobs import JobResult, mark_collected, run_engine, run_job
 from orchestrator.building.native_route import convert_natively
 from orchestrator.building.request import BuildRequest
-from orchestrator.checks import Check
 from orchestrator.errors import BuildFailed
 from orchestrator.events import BuildLog
 from orchestrator.files import sha256_of
 from orchestrator.graph.graph import Graph
-from orchestrator.job_spec import BuildSpec
+from orchestrator.job_format import BuildSpec
 from orchestrator.planning.plan import Plan
 from orchestrator.platforms.environment import application_environment
 from orchestrator.platforms.facts import Facts
@@ -36,7 +35,7 @@ from orchestrator.store.manifest import (
     TargetRecord,
 )
 from orchestrator.strategies.base import Accepted, Attempt, BuildInputs
-from orchestrator.values import digest_of
+from orchestrator.values import Check, digest_of
 from orchestrator.verification.verifier import (
     Verifier,
     check_placement,

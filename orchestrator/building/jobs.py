@@ -5,17 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.builder_result import BuilderResult, read_result
 from orchestrator.building.context import Context
 from orchestrator.errors import BuildFailed, OrchestrateError
 from orchestrator.images.recipe import ImageFacts
-from orchestrator.job_spec import RunSpec
+from orchestrator.job_format import BuilderResult, RunSpec, read_result
 from orchestrator.platforms.facts import Environment
 from orchestrator.platforms.hardware import check_resources
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import Job, JobStatus
 from orchestrator.remote.jobs.scripts import bad_reply, call_script
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.base import Runner
 from orchestrator.remote.transports.base import reconnecting
 from orchestrator.values import digest_of
@@ -55,33 +54,33 @@ def run_job(
     A job that succeeded and was never collected is not run again, unless `fresh` is set.
     """
     host, reporter = runner.target.host, context.reporter
-    workspace = Workspace(context.connections.open(host), context.bandwidth)
-    before = workspace.status(job.id)
+    workdir = Workdir(context.connections.open(host), context.bandwidth)
+    before = workdir.status(job.id)
     fresh = fresh or before.collected
     setup_job = runner.setup_job
     # Work that is under way has already taken its share of the disk and memory.
-    under_way = before.is_active or (setup_job and workspace.status(setup_job).is_active)
+    under_way = before.is_active or (setup_job and workdir.status(setup_job).is_active)
     if not under_way and (fresh or before.state != "succeeded"):
         input_bytes = sum(path.stat().st_size for path in job.inputs.values())
         check_resources(runner.target, runner.environment, input_bytes)
     where = host.name if host.name in context.config.hosts else host.ssh or host.name
     if setup_job:
         context.running[setup_job] = where
-    launcher = runner.open(workspace, reporter)
+    launcher = runner.open(workdir, reporter)
     if setup_job:
         context.running.pop(setup_job, None)
     reporter.stage(f"submitting to {host.name}")
-    status = workspace.submit(job, launcher, reporter, fresh=fresh)
+    status = workdir.submit(job, launcher, reporter, fresh=fresh)
     context.running[job.id] = where
     if context.detach and status.state != "succeeded":
         raise Detached(f"job {job.id} on {host.name}")
     meanwhile()
-    status = workspace.wait(job.id, reporter)
+    status = workdir.wait(job.id, reporter)
     context.running.pop(job.id, None)
 
     reporter.stage("collecting")
     folder = scratch / job.id
-    workspace.collect(job.id, folder, reporter)
+    workdir.collect(job.id, folder, reporter)
     result, failure = read_result(folder), None
     error = result.error if isinstance(result, BuilderResult) else None
     if error or status.state != "succeeded":
@@ -96,7 +95,7 @@ def run_job(
 def mark_collected(job: Job, runner: Runner, context: Context) -> None:
     """Let the target prune a job. Until then, a rerun collects it and does not build again."""
     with suppress(OrchestrateError):  # Losing the link now takes nothing from the result.
-        Workspace(context.connections.open(runner.target.host)).mark_collected(job.id)
+        Workdir(context.connections.open(runner.target.host)).mark_collected(job.id)
 
 
 def load_spec(

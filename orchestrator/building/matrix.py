@@ -17,8 +17,7 @@ from orchestrator.platforms.facts import Target
 from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.store.engines import Entry
-from orchestrator.store.ownership import require_replaceable
-from orchestrator.store.publish import Publication, publish
+from orchestrator.store.publish import Publication, publish, require_replaceable
 from orchestrator.strategies import strategy_for
 
 _NOT_YET_PUBLISHED = "it is stored, and will be published with the rest of its set"

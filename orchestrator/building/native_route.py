@@ -5,7 +5,7 @@ from pathlib import Path
 from orchestrator.building.context import Context, one_target
 from orchestrator.building.conversion import ConvertedModel
 from orchestrator.building.jobs import mark_collected, run_job
-from orchestrator.job_spec import UffSpec
+from orchestrator.job_format import UffSpec
 from orchestrator.planning.plan import Plan
 from orchestrator.platforms.environment import uff_environment
 from orchestrator.platforms.facts import Target

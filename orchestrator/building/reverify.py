@@ -5,7 +5,6 @@ from pathlib import Path
 from orchestrator.building.context import Context, one_target
 from orchestrator.building.jobs import run_engine
 from orchestrator.capabilities import capabilities_of
-from orchestrator.checks import Check
 from orchestrator.config.load import Config
 from orchestrator.config.validation import validate
 from orchestrator.errors import Blocked, InputError
@@ -18,6 +17,7 @@ from orchestrator.remote.runners.base import Runner
 from orchestrator.store.identity import differences
 from orchestrator.store.manifest import Manifest
 from orchestrator.strategies import strategy_for
+from orchestrator.values import Check
 from orchestrator.verification.verifier import Verifier, gpu_checks_not_run
 
 

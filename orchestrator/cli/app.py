@@ -8,7 +8,6 @@ from orchestrator.cli import (
     build,
     doctor,
     engines,
-    export,
     fleet,
     images,
     jobs,
@@ -57,7 +56,6 @@ app.command()(models.fetch)
 app.command()(doctor.doctor)
 app.add_typer(targets.app, name="targets")
 app.add_typer(images.app, name="images")
-engines.app.command()(export.export)
 app.add_typer(engines.app, name="engines")
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(fleet.app, name="fleet")

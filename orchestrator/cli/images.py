@@ -85,12 +85,12 @@ def build(console: Console, name: Name = None, targets: Targets = None) -> int:
       orchestrate images build --target gate-1
       orchestrate images build trt7 --target gpu-box
     """
-    from orchestrator.remote.jobs.workspace import Workspace
+    from orchestrator.remote.jobs.workdir import Workdir
     from orchestrator.remote.runners.docker.image_jobs import build_image
 
     def made(target: Target, reporter: Reporter) -> Outcome:
-        workspace = Workspace(console.connections.open(target.host))
-        image = build_image(_recipe(name, target), target.host.images, workspace, reporter)
+        workdir = Workdir(console.connections.open(target.host))
+        image = build_image(_recipe(name, target), target.host.images, workdir, reporter)
         return {"image": image.model_dump()}, [f"{image.reference} is ready."]
 
     return _on_each(console, targets, made)
@@ -113,14 +113,14 @@ def push(
     Examples:
       orchestrate images push --target gate-1
     """
-    from orchestrator.remote.jobs.workspace import Workspace
+    from orchestrator.remote.jobs.workdir import Workdir
     from orchestrator.remote.runners.docker.image_cache import platform_of, send_image
     from orchestrator.remote.runners.docker.image_jobs import build_image, describe_image
 
-    here = Workspace(console.connections.open(console.config.local_host))
+    here = Workdir(console.connections.open(console.config.local_host))
 
     def pushed(target: Target, reporter: Reporter) -> Outcome:
-        there = Workspace(console.connections.open(target.host))
+        there = Workdir(console.connections.open(target.host))
         recipe = _recipe(name, target)
         if describe_image(there, recipe.tag):
             return {"tag": recipe.tag, "sent": False}, [f"{recipe.tag} is already there."]

@@ -17,7 +17,7 @@ from orchestrator.errors import BuildFailed, OrchestrateError
 if TYPE_CHECKING:
     from orchestrator.remote.jobs.job import JobStatus
     from orchestrator.remote.jobs.listing import FoundJob, JobListing
-    from orchestrator.remote.jobs.workspace import Workspace
+    from orchestrator.remote.jobs.workdir import Workdir
 
 app = subcommands("List, follow and cancel the jobs on targets.")
 
@@ -67,8 +67,8 @@ def logs(console: Console, job_id: JobId, target: Where = None) -> None:
     Examples:
       orchestrate jobs logs 3fa9
     """
-    job, workspace = _find(console, job_id, target)
-    log = workspace.logs(job.status.id)
+    job, workdir = _find(console, job_id, target)
+    log = workdir.logs(job.status.id)
     console.show({"job": job.to_json(), "log": log}, log.splitlines())
 
 
@@ -83,10 +83,10 @@ def wait(console: Console, job_id: JobId, target: Where = None) -> None:
     """
     from orchestrator.remote.jobs.failures import explain
 
-    job, workspace = _find(console, job_id, target)
+    job, workdir = _find(console, job_id, target)
     reporter = console.reporter.about(job.status.title or job.status.id)
     try:
-        job = replace(job, status=workspace.wait(job.status.id, reporter))
+        job = replace(job, status=workdir.wait(job.status.id, reporter))
     except KeyboardInterrupt:
         where = job.host.name if job.host.name in console.config.hosts else job.host.ssh or "local"
         stop = shlex.join(["orchestrate", "jobs", "cancel", job.status.id, "--target", where])
@@ -95,7 +95,7 @@ def wait(console: Console, job_id: JobId, target: Where = None) -> None:
         from orchestrator.remote.runners.docker.launcher import Containers
 
         console.on_failure = {"job": job.to_json()}
-        raise explain(job.status, Containers(workspace))
+        raise explain(job.status, Containers(workdir))
     lines = [f"Job {job.status.id} on {job.host.name} succeeded."]
     lines += [f"Collect it with: {job.collect_with}"] if job.collect_with else []
     console.show({"job": job.to_json()}, lines)
@@ -112,8 +112,8 @@ def cancel(console: Console, job_id: JobId, target: Where = None) -> None:
     """
     from orchestrator.remote.runners.docker.launcher import discard_container
 
-    job, workspace = _find(console, job_id, target)
-    job = replace(job, status=workspace.cancel(job.status.id))
+    job, workdir = _find(console, job_id, target)
+    job = replace(job, status=workdir.cancel(job.status.id))
     name = f"Job {job.status.id} on {job.host.name}"
     if job.status.is_active:
         raise BuildFailed(
@@ -122,7 +122,7 @@ def cancel(console: Console, job_id: JobId, target: Where = None) -> None:
         )
     if job.status.cancelled:
         with suppress(OrchestrateError):  # The job has stopped, whatever Docker now says.
-            discard_container(workspace, job.status.id)
+            discard_container(workdir, job.status.id)
     outcome = "is cancelled" if job.status.cancelled else f"had already ended: {job.status.state}"
     console.show({"job": job.to_json()}, f"{name} {outcome}.")
 
@@ -136,11 +136,11 @@ def _survey(console: Console, targets: list[str] | None) -> JobListing:
     return list_jobs(hosts_named(targets or [LOCAL, *config.hosts], config), console.connections)
 
 
-def _find(console: Console, prefix: str, targets: list[str] | None) -> tuple[FoundJob, Workspace]:
-    from orchestrator.remote.jobs.workspace import Workspace
+def _find(console: Console, prefix: str, targets: list[str] | None) -> tuple[FoundJob, Workdir]:
+    from orchestrator.remote.jobs.workdir import Workdir
 
     job = _survey(console, targets).only(prefix)
-    return job, Workspace(console.connections.open(job.host))
+    return job, Workdir(console.connections.open(job.host))
 
 
 def _state(status: JobStatus) -> str:

@@ -97,7 +97,7 @@ def fetch(
       orchestrate fetch yolov4 --from https://files.example.com/models
     """
     from orchestrator import api
-    from orchestrator.formats.catalog import catalog, catalog_entry_for
+    from orchestrator.formats.zoo import catalog, catalog_entry_for
 
     if name is None:
         entries = catalog().values()

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.building.results import BuildResult
-from orchestrator.checks import Check
 from orchestrator.heads import head_for
 from orchestrator.store.manifest import Manifest
 from orchestrator.text import format_bytes, format_duration
+from orchestrator.values import Check
 
 _CHECK_FIGURES = {
     "accuracy": "{measure} {error:.2g}, limit {tolerance:g}",

@@ -14,7 +14,6 @@ from onnx import NodeProto, helper
 
 from orchestrator.arrays import Array
 from orchestrator.capabilities import TensorRTCapabilities
-from orchestrator.dla.names import derived_name
 from orchestrator.dla.rules import MAX_POOL_WINDOW, RULES
 from orchestrator.graph.graph import Graph, Weight
 from orchestrator.graph.topology import Topology, attributes_of, with_nodes
@@ -23,6 +22,7 @@ _CHAINED_WINDOW = 5
 _WIDEST_CHAINED = 129  # 32 pools in a row
 
 Nodes = list[NodeProto]
+_MARK = ".dla."
 
 
 def rewrite_for_dla(graph: Graph, tensorrt: TensorRTCapabilities) -> Graph:
@@ -202,3 +202,11 @@ def _small_factors(side: int | None) -> list[int]:
             factors.append(window)
             side //= window
     return (factors or [1]) if side == 1 else []
+
+
+def derived_name(original: str, detail: str) -> str:
+    return f"{original}{_MARK}{detail}"
+
+
+def original_of(name: str) -> str:
+    return name.partition(_MARK)[0]

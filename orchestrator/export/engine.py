@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.builder_result import Tensor
 from orchestrator.errors import Blocked, InputError
 from orchestrator.export.folder import Content, Copy
 from orchestrator.files import sha256_of
 from orchestrator.heads import head_for
 from orchestrator.heads.base import Head
+from orchestrator.job_format import Tensor
 from orchestrator.store.manifest import Manifest
 
 Shape = tuple[int, ...]

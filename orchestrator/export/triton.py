@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from orchestrator.builder_result import Tensor
 from orchestrator.errors import Blocked, InputError
 from orchestrator.export.engine import LABELS_FILE, ExportedEngine, class_labels
 from orchestrator.export.folder import Content, Folder
+from orchestrator.job_format import Tensor
 
 _VERSION = "1"
 _DATA_TYPES = {

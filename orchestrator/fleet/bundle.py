@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.builder_result import Tensor
 from orchestrator.building.context import Context
 from orchestrator.building.sources import ResolvedEngine
 from orchestrator.files import write_atomically
@@ -13,6 +12,7 @@ from orchestrator.fleet.desired import DesiredEngine, release_id
 from orchestrator.fleet.drift import Assessment
 from orchestrator.fleet.snapshot import ReleasedEngine
 from orchestrator.fleet.steps import Change, load_checks
+from orchestrator.job_format import Tensor
 from orchestrator.store.manifest import DeliveredFile, Manifest, PluginFile
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.errors import Blocked, InputError, OrchestrateError, Unreachable
-from orchestrator.events import Listener
+from orchestrator.events import Listener, Prompter
 from orchestrator.fleet.desired import DesiredEngine, DesiredState, release_id
 from orchestrator.fleet.results import DeviceStatus, FleetStatus, ModelStatus, State
 from orchestrator.fleet.session import open_fleet
@@ -14,7 +14,6 @@ from orchestrator.fleet.snapshot import Snapshot
 from orchestrator.fleet.survey import Device, Survey, UnavailableDevice
 from orchestrator.platforms.environment import application_environment, runtime_fingerprint
 from orchestrator.platforms.facts import Fingerprint, Target
-from orchestrator.prompts import Prompter
 from orchestrator.store.engines import Entry, Store
 from orchestrator.store.identity import differences
 from orchestrator.text import printable

@@ -4,7 +4,7 @@ from orchestrator.building.context import Context
 from orchestrator.building.sources import EngineSource, ResolvedEngine
 from orchestrator.errors import BuildFailed, OrchestrateError
 from orchestrator.fleet.survey import Device
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 
 
 class DeviceSource(EngineSource):
@@ -29,12 +29,12 @@ class DeviceSource(EngineSource):
         # The device does not get to choose the name of a file in the store.
         manifest = found.delivered_as(self._own_name)
         folder = f"{device.snapshot.root}/releases/{device.snapshot.current}"
-        workspace = Workspace(context.connections.open(device.host), context.bandwidth)
+        workdir = Workdir(context.connections.open(device.host), context.bandwidth)
         with context.store.scratch() as scratch:
             files = {file.file: scratch / file.file for file in manifest.delivered}
             for there, here in zip(found.delivered, manifest.delivered, strict=True):
                 path = files[here.file]
-                workspace.download(f"{folder}/{there.file}", here.sha256, path, context.reporter)
+                workdir.download(f"{folder}/{there.file}", here.sha256, path, context.reporter)
                 if path.stat().st_size != here.size:
                     raise BuildFailed(f"Its manifest gives {here.file} the wrong size.")
             return self.preview().stored_as(context.store.add(manifest, files))

@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.building.context import Context, local_file_errors
 from orchestrator.building.sources import ResolvedEngine
 from orchestrator.errors import Blocked, BuildFailed, OrchestrateError
-from orchestrator.events import Listener
+from orchestrator.events import Listener, Prompter, Unattended
 from orchestrator.fleet.bundle import ReleaseBundle
 from orchestrator.fleet.desired import Deployment, DesiredEngine, DesiredState
 from orchestrator.fleet.drift import Assessment, Drift
@@ -18,7 +18,6 @@ from orchestrator.fleet.rollout import Delivery, Rollout
 from orchestrator.fleet.session import open_fleet
 from orchestrator.fleet.steps import StepJob, recover
 from orchestrator.fleet.survey import Survey, UnavailableDevice, read_again
-from orchestrator.prompts import Prompter, Unattended
 from orchestrator.text import printable
 
 

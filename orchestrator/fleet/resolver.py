@@ -17,14 +17,13 @@ from orchestrator.config.deploy import DeploySettings
 from orchestrator.errors import Blocked, OrchestrateError, Unreachable
 from orchestrator.fleet.desired import DesiredEngine
 from orchestrator.fleet.drift import Drift
-from orchestrator.fleet.pause import application_stopped
 from orchestrator.fleet.pull import DeviceSource
 from orchestrator.fleet.results import EngineResult, status_of_error
-from orchestrator.fleet.steps import memory_needed_mib
+from orchestrator.fleet.steps import application_stopped, memory_needed_mib
 from orchestrator.fleet.survey import Device, probe_again, read_again
 from orchestrator.platforms.facts import Target
 from orchestrator.remote.fanout import map_by_host
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 
 MAX_HOSTS_TRIED = 3
 """For one engine, as sources and again as builders."""
@@ -141,7 +140,7 @@ class FleetBuildSource(EngineSource):
     def _free_memory(self, stack: ExitStack) -> None:
         context = self._context
         # A build that is running there has the memory, and this one attaches to it or waits.
-        jobs = Workspace(context.connections.open(self._target.host)).list()
+        jobs = Workdir(context.connections.open(self._target.host)).list()
         is_building = any(job.is_active and job.id.startswith("build-") for job in jobs)
         for device in self._stoppable:
             if not (is_building and read_again(device, context).snapshot.stopped):

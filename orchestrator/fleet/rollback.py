@@ -6,13 +6,12 @@ from pathlib import Path
 
 from orchestrator.building.context import Context
 from orchestrator.errors import Blocked, OrchestrateError
-from orchestrator.events import Listener
+from orchestrator.events import Listener, Prompter
 from orchestrator.fleet.results import DeviceResult, FleetResult
 from orchestrator.fleet.session import open_fleet
 from orchestrator.fleet.snapshot import Snapshot
 from orchestrator.fleet.steps import Change, StepJob, load_checks, recover
 from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, map_fleet
-from orchestrator.prompts import Prompter
 
 
 def rollback(

@@ -9,12 +9,11 @@ from orchestrator.building.context import Context
 from orchestrator.config.deploy import FleetSettings
 from orchestrator.config.load import load_config
 from orchestrator.config.validation import validate
-from orchestrator.events import Listener, Reporter
+from orchestrator.events import Listener, Prompter, Reporter
 from orchestrator.fleet.desired import Deployment, DesiredState, declared_deployments, narrow
 from orchestrator.fleet.survey import Survey, survey
 from orchestrator.options import flag_of
-from orchestrator.prompts import Prompter
-from orchestrator.remote.jobs.bandwidth import Bandwidth
+from orchestrator.remote.jobs.transfer import Bandwidth
 from orchestrator.remote.targets import check_declared_boards
 from orchestrator.remote.transports.connections import Connections
 

@@ -16,9 +16,9 @@ from pydantic import (
     WrapValidator,
 )
 
-from orchestrator.builder_result import Tensor
 from orchestrator.errors import InputError
 from orchestrator.fleet.desired import DesiredEngine, release_id
+from orchestrator.job_format import Tensor
 from orchestrator.store.manifest import FileName, Manifest, Sha256, parse_manifest
 from orchestrator.text import printable
 from orchestrator.values import Record, digest_of

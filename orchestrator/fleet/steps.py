@@ -1,10 +1,12 @@
-"""Starting the detached job that changes a deployment, and reading how it ended."""
+"""The detached jobs that change a deployment: starting one, and reading how it ended."""
 
 import getpass
 import json
 import secrets
 import socket
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -12,27 +14,28 @@ from typing import Any, Literal
 from orchestrator.building.context import Context
 from orchestrator.building.jobs import load_spec
 from orchestrator.config.deploy import DeploySettings
-from orchestrator.errors import BuildFailed, OrchestrateError, Unreachable
+from orchestrator.errors import Blocked, BuildFailed, OrchestrateError, Unreachable
 from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.results import DeviceResult, Status
 from orchestrator.fleet.snapshot import Line, ReleasedEngine, ReleaseName
 from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, map_fleet, read_again
-from orchestrator.job_spec import JobSpec, RunSpec
+from orchestrator.job_format import JobSpec, RunSpec
 from orchestrator.platforms.environment import application_environment
 from orchestrator.platforms.hardware import BUILDER_MEMORY_MIB, MIB
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job, JobStatus
-from orchestrator.remote.jobs.scripts import parse_reply, read_reply
-from orchestrator.remote.jobs.workspace import Workspace
-from orchestrator.remote.runners.docker.gpu_access import gpu_access
+from orchestrator.remote.jobs.scripts import call_script, parse_reply, read_reply
+from orchestrator.remote.jobs.workdir import Workdir
+from orchestrator.remote.runners.docker.runner import gpu_access
 from orchestrator.remote.runners.native import NativeLauncher
-from orchestrator.remote.transports.base import Transport
+from orchestrator.remote.transports.base import Transport, reconnecting
 from orchestrator.values import Record
 
 Action = Literal["install", "rollback", "pause", "settle"]
 
 _COMMANDS = {"stop", "restart", "health"}
 """They may hold a token, so they travel in the job's environment and not in its files."""
+HEARTBEAT_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -87,14 +90,14 @@ class StepJob:
     def __init__(self, device: Device, action: Action, context: Context) -> None:
         self._device, self._action = device, action
         self._reporter = context.reporter.about(device.host.name)
-        self._workspace = Workspace(context.connections.open(device.host), context.bandwidth)
+        self._workdir = Workdir(context.connections.open(device.host), context.bandwidth)
         # Never attached to by another client: the deployment's lock is what orders steps.
         self._id = f"{action}-{secrets.token_hex(6)}"
         self.started = False
 
     @property
     def transport(self) -> Transport:
-        return self._workspace.transport
+        return self._workdir.transport
 
     def run(self, change: Change | None = None, inputs: dict[str, Path] | None = None) -> Outcome:
         try:
@@ -127,14 +130,14 @@ class StepJob:
             secrets={"ORCHESTRATE_COMMANDS": json.dumps(commands)},
             needs_slot=False,  # A rollback must not queue behind a half-hour build.
         )
-        status = self._workspace.submit(job, NativeLauncher(self.transport), self._reporter)
+        status = self._workdir.submit(job, NativeLauncher(self.transport), self._reporter)
         self.started = True
         return status
 
     def finish(self) -> Outcome:
         host = self._device.host
         try:
-            status = self._workspace.wait(self._id, self._reporter)
+            status = self._workdir.wait(self._id, self._reporter)
         except Unreachable as error:
             cause = f"{error.cause} Its step goes on, and switches back if the health check fails."
             raise Unreachable(cause, "See `orchestrate fleet status`.") from error
@@ -201,3 +204,37 @@ def recover(survey: Survey, context: Context) -> Survey:
         for found in survey.chosen
     ]
     return replace(survey, chosen=chosen)
+
+
+@contextmanager
+def application_stopped(device: Device, context: Context) -> Iterator[None]:
+    """If this process dies in the block, the device restarts it once no build is running."""
+    step, over = StepJob(device, "pause", context), threading.Event()
+    request = {"folder": step.start().folder}
+
+    def heartbeats() -> Iterator[bytes]:
+        while not over.wait(HEARTBEAT_SECONDS):
+            yield b"\n"
+
+    def keep_lease() -> None:
+        with suppress(OrchestrateError):  # The build meets the same trouble, and reports it.
+            reconnecting(
+                lambda: call_script(
+                    step.transport, "release_lease.keep_alive", request, payload=heartbeats()
+                )
+            )
+
+    threading.Thread(target=keep_lease, daemon=True).start()
+    try:
+        reply = reconnecting(
+            lambda: call_script(step.transport, "release_lease.await_stop", request)
+        )
+        if not reply.get("stopped"):
+            over.set()
+            outcome = step.finish()
+            cause = f"The application on {device.host.name} was not stopped: {outcome.reason}"
+            raise Blocked(cause, outcome.remedy)
+        yield
+    finally:
+        over.set()
+    step.finish()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -28,7 +28,7 @@ from orchestrator.options import (
 if TYPE_CHECKING:
     from orchestrator.data.batches import Batcher
     from orchestrator.graph.graph import Graph
-    from orchestrator.job_spec import CaffeSource, UffSource, UffSpec
+    from orchestrator.job_format import CaffeSource, UffSource, UffSpec
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Format:
 
     name: str
     default_generation: Generation
-    options: frozenset[str]
+    options: Collection[str]
     """The options that it takes, among those that only some formats take."""
     suffix: str | None = None
     weights_suffix: str | None = None

@@ -8,7 +8,7 @@ from orchestrator.config.load import Config, beside
 from orchestrator.errors import InputError, suggest
 from orchestrator.formats import caffe, darknet, modnet, onnx, ssd
 from orchestrator.formats.base import Model
-from orchestrator.formats.catalog import catalog_entry_for
+from orchestrator.formats.zoo import catalog_entry_for
 from orchestrator.options import Options
 
 # A conventional name is looked up in this order.

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import ClassVar
 
 from orchestrator.arrays import Array, Tensors
-from orchestrator.checks import Check
 from orchestrator.heads.detections import GroundTruth
 from orchestrator.heads.metrics import Accuracy, OutputPairs, explained_variance, squared
 from orchestrator.heads.tensors import compare_rows, compare_values
 from orchestrator.options import Layout, Precision, Preprocessing, Preset, Size
+from orchestrator.values import Check
 
 
 @dataclass(frozen=True)

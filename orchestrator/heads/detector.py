@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from orchestrator.arrays import Array, Tensors, np
-from orchestrator.checks import Check
 from orchestrator.errors import InputError
 from orchestrator.heads.base import Comparison, Head
 from orchestrator.heads.detections import SCORE_THRESHOLD, Detections, GroundTruth, nms, overlaps
@@ -20,6 +19,7 @@ from orchestrator.heads.metrics import (
 )
 from orchestrator.heads.tensors import SMALLEST_DETECTOR_SCALE
 from orchestrator.options import Precision, Size
+from orchestrator.values import Check
 
 SCORE_TOLERANCES: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.03}
 UNMATCHED_SHARE = 0.05

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from orchestrator.arrays import Array
-from orchestrator.checks import Check
 from orchestrator.heads.base import Comparison
 from orchestrator.heads.detections import NMS_THRESHOLD, Detections
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.heads.tensors import mismatch
 from orchestrator.options import Size
+from orchestrator.values import Check
 
 ROW_LENGTH = 7
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from orchestrator.arrays import Array, Tensors, np
-from orchestrator.checks import Check
 from orchestrator.options import Precision
+from orchestrator.values import Check
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ def check_options(model: Model, options: Options) -> None:
     if options.dla_strict and options.dla is None:
         raise InputError("--dla-strict needs a core.", "Add --dla 0.")
     of_some_formats = {option for each in FORMATS.values() for option in each.options}
-    for option in sorted(of_some_formats - FORMATS[model.format].options):
+    for option in sorted(of_some_formats.difference(FORMATS[model.format].options)):
         if getattr(options, option):
             raise InputError(
                 f"{flag_of(option)} does not apply to {model.name}, "

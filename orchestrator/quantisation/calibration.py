@@ -1,28 +1,97 @@
-"""Where a build's scales come from, and keeping them so that a fleet calibrates once."""
+"""Calibration scales: TensorRT's cache format, fitting scales to a graph, and storing them."""
 
+import math
+import re
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from orchestrator.dla.rewrites import original_of
 from orchestrator.errors import InputError
 from orchestrator.files import Digest, write_atomically
 from orchestrator.formats.base import Model, Route
 from orchestrator.graph.topology import Topology
-from orchestrator.quantisation.cache import (
-    Scales,
-    fit_scales,
-    format_cache,
-    missing_scales,
-    read_cache,
-    read_covering_cache,
-)
+from orchestrator.quantisation.layers import MOVING_OPS, find_layers, needed_scales
 from orchestrator.quantisation.report import CalibrationSource
-from orchestrator.values import digest_of
+from orchestrator.text import printable, read_text
+from orchestrator.values import Version, digest_of
 
+Scales = dict[str, float]
+"""For each tensor, the value of one integer step: its range divided by 127."""
+
+_HEADER = re.compile(r"TRT-\d+-(EntropyCalibration2?|MinMaxCalibration)")
+_ENTRY = re.compile(r"(?P<name>.+):\s*(?P<bits>[0-9a-fA-F]{1,8})")
+_USE_IMAGES = "Give --calib a folder of pictures, or the cache that was made for this network."
 METHOD = 1
 """Raise it when scales that were stored earlier should no longer be used."""
+
+
+def read_cache(path: Path) -> Scales:
+    header, *lines = read_text(path).split("\n")
+    if not _HEADER.fullmatch(header.strip()):
+        raise InputError(
+            f"{path} is not a TensorRT calibration cache: it does not begin with a line such as "
+            "TRT-8502-EntropyCalibration2.",
+            _USE_IMAGES,
+        )
+    scales = {}
+    for number, line in enumerate(lines, 2):
+        if not line.strip():
+            continue
+        if not (entry := _ENTRY.fullmatch(line.strip())):
+            raise InputError(f"{path}:{number} is not `tensor: hexadecimal scale`.", _USE_IMAGES)
+        (scale,) = struct.unpack(">f", int(entry["bits"], 16).to_bytes(4, "big"))
+        # TensorRT writes such scales for tensors that overflowed or stayed at zero.
+        if math.isfinite(scale) and scale > 0:
+            scales[entry["name"]] = scale
+    return scales
+
+
+def format_cache(scales: Scales, version: Version) -> str:
+    """A cache for that TensorRT. The algorithm is the one that the builder's calibrator names."""
+    major, minor, patch = (*version, 0, 0)[:3]
+    release = major * (10000 if major >= 10 else 1000) + minor * 100 + patch
+    entries = (f"{name}: {struct.pack('>f', scale).hex()}\n" for name, scale in scales.items())
+    return f"TRT-{release}-EntropyCalibration2\n" + "".join(entries)
+
+
+def fit_scales(scales: Scales, topology: Topology) -> Scales:
+    """A scale for each tensor of this graph that has one in `scales`, or can borrow one."""
+    fitted = {}
+    for spec in topology.graph.inputs:
+        # tensorrt_demos' caches call the input 000_net.
+        if scale := scales.get(spec.name) or scales.get("000_net"):
+            fitted[spec.name] = scale
+    for node in topology.nodes:
+        sources = topology.sources(node)
+        for name in topology.activations.intersection(node.output):
+            # A convolution that has absorbed its batch norm gives what the batch norm gave.
+            is_folded = node.op_type == "Conv" and f"{name}_bn" not in topology.producers
+            own = (is_folded and scales.get(f"{name}_bn")) or scales.get(name)
+            if scale := own or fitted.get(original_of(name)) or scales.get(original_of(name)):
+                fitted[name] = scale
+            elif node.op_type in MOVING_OPS and all(source in fitted for source in sources):
+                fitted[name] = max(fitted[source] for source in sources)
+    return dict(sorted(fitted.items()))
+
+
+def missing_scales(fitted: Scales, topology: Topology) -> list[str]:
+    return [name for name in needed_scales(find_layers(topology)) if name not in fitted]
+
+
+def read_covering_cache(path: Path, topology: Topology) -> Scales:
+    """The user's cache, if it covers the network up to the decode."""
+    fitted = fit_scales(read_cache(path), topology)
+    if missing := missing_scales(fitted, topology):
+        raise InputError(
+            f"{path} does not cover this network: it has no usable scale for {len(missing)} of "
+            f"its tensors, starting with {printable(', '.join(missing[:3]))}.",
+            _USE_IMAGES,
+        )
+    return fitted
 
 
 @dataclass(frozen=True)

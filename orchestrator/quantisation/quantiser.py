@@ -17,11 +17,14 @@ from orchestrator.graph.graph import Graph
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import Topology
 from orchestrator.heads.metrics import Accuracy
-from orchestrator.job_spec import CalibrationInput
+from orchestrator.job_format import CalibrationInput
 from orchestrator.options import Options
-from orchestrator.quantisation.cache import format_cache, read_cache, read_covering_cache
-from orchestrator.quantisation.calibration import Calibration
-from orchestrator.quantisation.convolutions import count_convolutions
+from orchestrator.quantisation.calibration import (
+    Calibration,
+    format_cache,
+    read_cache,
+    read_covering_cache,
+)
 from orchestrator.quantisation.dataset import read_dataset
 from orchestrator.quantisation.inputs import require_calibration
 from orchestrator.quantisation.layers import (
@@ -34,7 +37,7 @@ from orchestrator.quantisation.layers import (
 from orchestrator.quantisation.mixed_precision import MixedPrecisionSearch
 from orchestrator.quantisation.qdq import to_qdq
 from orchestrator.quantisation.ranges import measure_scales
-from orchestrator.quantisation.report import CalibrationRecord, Int8Report
+from orchestrator.quantisation.report import CalibrationRecord, Int8Report, count_convolutions
 from orchestrator.values import digest_of
 
 MAX_BUILDS = 2

@@ -12,7 +12,7 @@ from orchestrator.arrays import Array, Tensors
 from orchestrator.errors import InputError
 from orchestrator.graph.graph import Graph, copy_of
 from orchestrator.graph.reference import Reference
-from orchestrator.quantisation.cache import Scales
+from orchestrator.quantisation.calibration import Scales
 
 BINS = 2048
 STEPS = 127

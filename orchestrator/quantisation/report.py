@@ -1,12 +1,16 @@
-"""What the manifest records about an INT8 build."""
+"""What the manifest records about an INT8 build, and counting the convolutions in INT8."""
 
-from typing import Literal
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from orchestrator.checks import Check
+from orchestrator.graph.graph import Graph
+from orchestrator.graph.topology import Topology, label_of
 from orchestrator.heads.metrics import Accuracy
-from orchestrator.values import Record
+from orchestrator.values import Check, Record
 
 CalibrationSource = Literal["tensorrt", "host", "cache"]
+_SEPARATORS = re.compile(r" \+ | \|\| |, |PWN\(|\)|\[ONNX Layer: |\]|[\x1e\x1f]")
 
 
 class CalibrationRecord(Record):
@@ -61,3 +65,60 @@ class Int8Report(Record):
         return Check(
             status=self.status, reason=self.reason, figures={"summary": self.summary, **figures}
         )
+
+
+def count_convolutions(layers: Sequence[Any] | None, graph: Graph | None) -> dict[str, Any]:
+    """The report's fields on the share of INT8; none where nothing shows it."""
+    topology = Topology(graph) if graph else None
+    counts, source = _count_by_inspector(layers or (), topology), "inspector"
+    if not counts and topology:
+        counts, source = _count_in_graph(topology), "graph"
+    if not counts:
+        return {}
+    return {
+        "int8_convolutions": counts[0],
+        "convolutions": counts[1],
+        "int8_share": round(counts[0] / counts[1], 4),
+        "share_source": source,
+    }
+
+
+def _count_by_inspector(layers: Sequence[Any], topology: Topology | None) -> tuple[int, int] | None:
+    """The convolutions in INT8 and in all; `None` where the inspector does not tell.
+
+    One engine layer may hold several: `a || b` side by side, or `a + relu + b` in a row.
+    """
+    names = {label_of(n) for n in topology.nodes if "Conv" in n.op_type} if topology else set()
+    in_int8 = total = 0
+    for layer in layers:
+        if not isinstance(layer, dict) or layer.get("LayerType") == "DLA":
+            return None  # Names only, or a DLA subgraph, which does not show its inside.
+        if "conv" not in f"{layer.get('LayerType')} {layer.get('ParameterType')}".lower():
+            continue
+        name = str(layer.get("Name"))
+        parts = _SEPARATORS.split(f"{name}, {layer.get('Metadata', '')}")
+        count = max(len(names.intersection(parts)), name.count(" || ") + 1)
+        total += count
+        in_int8 += count * _computes_in_int8(layer)
+    return (in_int8, max(total, len(names))) if total else None
+
+
+def _count_in_graph(topology: Topology) -> tuple[int, int] | None:
+    """The convolutions that a Q/DQ graph asks to have in INT8, and all of them."""
+    dequantised = {n.output[0] for n in topology.nodes if n.op_type == "DequantizeLinear"}
+    convolutions = [node for node in topology.nodes if "Conv" in node.op_type]
+    in_int8 = sum(dequantised.issuperset(node.input[:2]) for node in convolutions)
+    return (in_int8, len(convolutions)) if dequantised and convolutions else None
+
+
+def _computes_in_int8(layer: dict[str, Any]) -> bool:
+    """Its input decides: an INT8 convolution may well write floats."""
+    inputs = layer.get("Inputs")
+    source = inputs[0] if isinstance(inputs, list) and inputs else None
+    evidence = (
+        [source.get(key) for key in ("Format/Datatype", "Datatype")]
+        if isinstance(source, dict)
+        else []
+    )
+    # With dynamic shapes the format reads "N/A", and only the weights tell.
+    return "int8" in f"{evidence} {layer.get('Weights')}".lower()

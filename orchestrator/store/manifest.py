@@ -7,12 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import AwareDatetime, Field, ValidationError
 
-from orchestrator.builder_result import Seconds, Tensor
-from orchestrator.checks import Check
 from orchestrator.errors import InputError
+from orchestrator.job_format import Seconds, Tensor
 from orchestrator.platforms.facts import Facts, Fingerprint
 from orchestrator.text import read_text
-from orchestrator.values import Record
+from orchestrator.values import Check, Record
 
 SCHEMA_VERSION = 1
 MAX_CLASSES = 1 << 24

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from orchestrator.arrays import Tensors
-from orchestrator.builder_result import BuilderResult
-from orchestrator.checks import Check
 from orchestrator.data.files import content_digest
 from orchestrator.events import BuildLog
 from orchestrator.files import Digest
 from orchestrator.formats.base import Model, Route
-from orchestrator.job_spec import BuildSpec
+from orchestrator.job_format import BuilderResult, BuildSpec
 from orchestrator.options import OPTIONS, Options
+from orchestrator.values import Check
 
 if TYPE_CHECKING:
     from orchestrator.graph.graph import Graph

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.arrays import Tensors
-from orchestrator.builder_result import BuilderResult
 from orchestrator.errors import Blocked
 from orchestrator.events import BuildLog
 from orchestrator.files import Digest
 from orchestrator.formats.base import Model, Route
-from orchestrator.job_spec import BuildSpec
+from orchestrator.job_format import BuilderResult, BuildSpec
 from orchestrator.quantisation.inputs import input_digests, require_calibration
 from orchestrator.strategies.base import Accepted, Attempt, BuildInputs, Strategy
 

@@ -7,21 +7,22 @@ from functools import cached_property
 from pathlib import Path
 
 from orchestrator.arrays import Tensors
-from orchestrator.builder_result import BuilderResult, Tensor
-from orchestrator.checks import Check
 from orchestrator.dla.placement import read_placement
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.formats.base import Model
-from orchestrator.graph.graph import Graph
+from orchestrator.graph.graph import Graph, TensorSpec
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads.base import Comparison
 from orchestrator.heads.detector import DetectorHead
+from orchestrator.job_format import BuilderResult, Tensor
 from orchestrator.options import Precision
-from orchestrator.verification.bindings import compare_bindings
+from orchestrator.values import Check
 from orchestrator.verification.feeds import make_feeds, read_outputs, write_tensors
 
 GPU_CHECKS = ("deserialised", "bindings", "accuracy", "detections", "latency")
+# Before TensorRT 10, these come out as their 32-bit kin.
+_NARROWED = {"int64": "int32", "float64": "float32"}
 
 
 class Verifier:
@@ -167,3 +168,38 @@ def _latency(result: BuilderResult) -> Check:
     if not (measured := result.latency_ms):
         return Check.not_run("it was not measured")
     return Check.judged(None, median_ms=measured.median, p95_ms=measured.p95, runs=measured.runs)
+
+
+def compare_bindings(
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    tensors: Sequence[Tensor],
+    *,
+    implicit_batch: bool,
+) -> Check:
+    problems = []
+    for direction, specs in (("input", inputs), ("output", outputs)):
+        found = {tensor.name: tensor for tensor in tensors if tensor.direction == direction}
+        if set(found) != {spec.name for spec in specs}:
+            wanted = [spec.name for spec in specs]
+            problems.append(f"its {direction}s are {list(found)}, not {wanted}")
+            continue
+        for spec in specs:
+            tensor = found[spec.name]
+            if not _shapes_agree(spec, tensor, implicit_batch):
+                problems.append(f"{spec.name} has the shape {tensor.shape}, not {spec.shape}")
+            if tensor.dtype not in (spec.dtype, _NARROWED.get(spec.dtype)) and not implicit_batch:
+                problems.append(f"{spec.name} is {tensor.dtype}, not {spec.dtype}")
+    return Check.judged("; ".join(problems) or None, tensors=len(tensors))
+
+
+def _shapes_agree(spec: TensorSpec, tensor: Tensor, implicit_batch: bool) -> bool:
+    if implicit_batch:  # Caffe's and UFF's parsers pad every shape to three dimensions with ones.
+        wanted = [size for size in spec.shape[1:] if size != 1]
+        return None in wanted or wanted == [size for size in tensor.shape if size != 1]
+    if not spec.shape:  # A file need not state an output's rank.
+        return True
+    return len(spec.shape) == len(tensor.shape) and all(
+        size in (None, actual) or (actual == -1 and tensor.direction == "output")
+        for size, actual in zip(spec.shape, tensor.shape, strict=True)
+    )

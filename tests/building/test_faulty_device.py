@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.builder_result import MAX_WARNINGS, read_result
 from orchestrator.cli.summaries import describe_manifest
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.job_format import MAX_WARNINGS, read_result
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.store.manifest import parse_manifest
 from tests.support.exports import write_engine
 
@@ -69,13 +69,13 @@ def test_checks_that_a_manifest_lacks_are_not_run(manifest):
 
 
 def test_a_library_that_nobody_asked_for_is_not_published(board, monkeypatch):
-    collect = Workspace.collect
+    collect = Workdir.collect
 
     def with_a_stray_file(self, job_id, destination, reporter):
         collect(self, job_id, destination, reporter)
         (destination / "libcuda.so").write_text("stray")
 
-    monkeypatch.setattr(Workspace, "collect", with_a_stray_file)
+    monkeypatch.setattr(Workdir, "collect", with_a_stray_file)
     [result] = orchestrator.build("tiny", "gate")
     assert result.reason == "The builder left 1 plugin libraries, not 0."
     assert not Path("engines").exists()

@@ -46,7 +46,7 @@ def test_one_build_serves_through_every_setback(board, model, tmp_path, monkeypa
 
     with small_disk(tmp_path / "out") as out, filled(out), monkeypatch.context() as patch:
         lost_link = raising(Unreachable("The link dropped."))
-        patch.setattr("orchestrator.remote.jobs.workspace.Workspace.mark_collected", lost_link)
+        patch.setattr("orchestrator.remote.jobs.workdir.Workdir.mark_collected", lost_link)
         result = build(out=out)
     assert (result.status, result.error.exit_code) == ("failed", 1)
     assert "is full" in result.reason

@@ -10,7 +10,7 @@ from orchestrator.config.hosts import Host, ImageSettings
 from orchestrator.events import SILENT
 from orchestrator.images.catalogue import catalogue, find_image
 from orchestrator.images.recipe import recipe_for
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.docker.image_jobs import build_image, pull_image
 from orchestrator.remote.transports.connections import Connections
 from tests.rigs.bases import python_base
@@ -157,7 +157,7 @@ def test_a_base_is_pulled_for_the_boards_platform(dockerd, configure, registry):
     settings = ImageSettings(**configure())
     recipe = recipe_for(find_image("jetpack7.1"), settings)
     with Connections() as connections:
-        workspace = Workspace(connections.open(Host(name="local")))
+        workspace = Workdir(connections.open(Host(name="local")))
         # The same tag serves x86, and this machine may hold that one already.
         assert pull_image(recipe.base, workspace, SILENT).digest == registry.digest
         assert dockerd.inspect(recipe.base)["Architecture"] == "amd64"

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.dla.log import layer_names
-from orchestrator.dla.placement import read_placement
+from orchestrator.dla.placement import layer_names, read_placement
 from tests.support.small_graphs import SmallGraph
 
 

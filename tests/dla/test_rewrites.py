@@ -6,7 +6,7 @@ from orchestrator.capabilities import capabilities_of
 from orchestrator.dla.prediction import predict_placement
 from orchestrator.dla.rewrites import rewrite_for_dla
 from orchestrator.graph.topology import Topology
-from orchestrator.quantisation.cache import fit_scales, missing_scales
+from orchestrator.quantisation.calibration import fit_scales, missing_scales
 from tests.support.shapes import shapes_model
 from tests.support.small_graphs import SmallGraph, operators, run
 

@@ -13,7 +13,7 @@ from orchestrator.cli.app import app
 from orchestrator.config.deploy import Deploy, FleetSettings
 from orchestrator.config.hosts import Host, ImageSettings
 from orchestrator.config.load import ModelEntry
-from orchestrator.options import OPTIONS, Options, Preprocessing
+from orchestrator.options import Options, Preprocessing
 from orchestrator.store.manifest import Manifest
 from tests.docs.pairings import PAIRINGS, RELEASES
 from tests.support.data import ROOT
@@ -76,8 +76,7 @@ def keys(kind, without=()):
                 "required" if key.is_required() else f"`{json.dumps(key.default)}`" if shown else ""
             )
             allowed = ", ".join(f"`{choice}`" for choice in choices(key.annotation))
-            meaning = key.description or OPTIONS[name].help
-            rows.append([f"`{name}`", default, f"{meaning} {allowed}".strip()])
+            rows.append([f"`{name}`", default, f"{key.description} {allowed}".strip()])
     return table(["Key", "Default", "Meaning"], rows)
 
 

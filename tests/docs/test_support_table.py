@@ -84,7 +84,7 @@ def test_the_cell_is_true(tmp_path, request, pairing, generation):
     if generation in pairing.beyond_the_double:
         return
     if plan.route.name == "native":  # The double parses neither format, and runs a twin.
-        assert pairing.evidence(selection, generation) != DOUBLE
+        assert pairing.evidence(model_set, generation) != DOUBLE
         double.twin(None, model.reference().save(tmp_path / "twin.onnx")[0])
         if model.format == "ssd":
             request.getfixturevalue("uff_without_docker")

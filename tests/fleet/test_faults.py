@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from orchestrator.fleet import refresh, status
-from orchestrator.remote.jobs.upload import Uploader
+from orchestrator.remote.jobs.transfer import Uploader
 from tests.rigs.fleet import PATH, states, statuses
 from tests.rigs.relay import Relay
 from tests.support.cli import orchestrate

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.checks import Check
 from orchestrator.fleet import DeviceStatus, FleetStatus, ModelStatus, report
 from orchestrator.fleet.report import figures
 from orchestrator.store.manifest import read_manifest
+from orchestrator.values import Check
 
 MANIFEST = read_manifest(Path(__file__).with_name("deployment-v1") / "current" / "people.trt.json")
 MARKUP = '"><script>alert(1)</script><img src=x> {{ 7 * 7 }}'

@@ -10,8 +10,7 @@ import pytest
 
 from builders.onboard.release_layout import stamp
 from orchestrator.fleet import refresh, status
-from orchestrator.remote.jobs.bandwidth import Bandwidth
-from orchestrator.remote.jobs.upload import code_archive
+from orchestrator.remote.jobs.transfer import Bandwidth, code_archive
 from tests.rigs.fleet import PATH, states, statuses
 from tests.rigs.sshd import Sshd
 from tests.support.cli import orchestrate

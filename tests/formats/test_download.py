@@ -7,8 +7,7 @@ import pytest
 
 from orchestrator.errors import BuildFailed, InputError, Unreachable
 from orchestrator.events import SILENT
-from orchestrator.formats.catalog import CatalogEntry, CatalogFile, catalog
-from orchestrator.formats.download import download
+from orchestrator.formats.zoo import CatalogEntry, CatalogFile, catalog, download
 from tests.support.cli import orchestrate
 from tests.support.darknet import OFFICIAL_CFGS
 from tests.support.data import DATA, needs_data

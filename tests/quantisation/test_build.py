@@ -10,7 +10,7 @@ from orchestrator.capabilities import capabilities_of
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.graph.topology import Topology
 from orchestrator.options import Options, Preprocessing
-from orchestrator.quantisation.cache import format_cache, read_cache
+from orchestrator.quantisation.calibration import format_cache, read_cache
 from orchestrator.quantisation.layers import find_layers, needed_scales
 from orchestrator.quantisation.quantiser import Quantiser, check_int8
 from orchestrator.quantisation.ranges import measure_scales

@@ -8,7 +8,7 @@ from orchestrator.errors import InputError
 from orchestrator.formats.darknet.model import load
 from orchestrator.graph.topology import Topology
 from orchestrator.options import Options
-from orchestrator.quantisation.cache import format_cache, read_cache, read_covering_cache
+from orchestrator.quantisation.calibration import format_cache, read_cache, read_covering_cache
 from tests.support.darknet import write_weights
 from tests.support.data import DATA, needs_data
 from tests.support.small_graphs import SmallGraph

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.graph.topology import Topology
-from orchestrator.quantisation.cache import format_cache
+from orchestrator.quantisation.calibration import format_cache
 from orchestrator.quantisation.layers import find_layers, needed_scales
 from tests.rigs.jetson import Jetson
 from tests.rigs.sshd import SshClient

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.quantisation.convolutions import count_convolutions
+from orchestrator.quantisation.report import count_convolutions
 from tests.support.small_graphs import SmallGraph
 
 INT8 = "Thirty-two wide channel vectorized row major Int8 format"

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.config.hosts import Host
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.transports.connections import Connections
 from tests.rigs.relay import Relay
 from tests.rigs.sshd import SshClient, Sshd
@@ -59,4 +59,4 @@ def any_host(request):
 
 @pytest.fixture
 def workspace(connections, local_host):
-    return Workspace(connections.open(local_host))
+    return Workdir(connections.open(local_host))

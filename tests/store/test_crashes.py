@@ -15,8 +15,7 @@ from orchestrator.formats.darknet.model import load
 from orchestrator.options import Options
 from orchestrator.store.engines import DamagedEntry, Entry, Store
 from orchestrator.store.manifest import read_manifest
-from orchestrator.store.ownership import require_replaceable
-from orchestrator.store.publish import Publication, publish
+from orchestrator.store.publish import Publication, publish, require_replaceable
 
 FROZEN = Path(__file__).parent / "version-1"
 MODEL = load(FROZEN / "project" / "tiny.cfg", Options())

@@ -15,7 +15,7 @@ from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
 from orchestrator.store.engines import Store
 from orchestrator.store.identity import identify
-from orchestrator.store.ownership import require_replaceable
+from orchestrator.store.publish import require_replaceable
 from orchestrator.values import digest_of
 
 FROZEN = Path(__file__).parent / "version-1"

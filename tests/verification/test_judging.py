@@ -3,15 +3,14 @@ import zipfile
 import numpy as np
 import pytest
 
-from orchestrator.builder_result import Tensor
 from orchestrator.errors import BuildFailed
 from orchestrator.formats.onnx.model import load
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.heads import head_for
+from orchestrator.job_format import Tensor
 from orchestrator.options import Options, Size
-from orchestrator.verification.bindings import compare_bindings
 from orchestrator.verification.feeds import read_tensors, write_tensors
-from orchestrator.verification.verifier import Verifier
+from orchestrator.verification.verifier import Verifier, compare_bindings
 from tests.support.onnx_models import write_onnx
 
 ROWS = np.random.default_rng(0).uniform(0.05, 0.9, (200, 7)).astype(np.float32)

@@ -19,7 +19,7 @@ from orchestrator.formats.caffe.operation import padded
 from orchestrator.formats.caffe.routes import choose_parser
 from orchestrator.formats.prototxt import read_prototxt
 from orchestrator.heads import head_for
-from orchestrator.job_spec import CaffeSource
+from orchestrator.job_format import CaffeSource
 from orchestrator.options import MAX_TENSOR_VALUES, ModelOptions, Options, ShapeRange, Size
 from orchestrator.text import require_file
 

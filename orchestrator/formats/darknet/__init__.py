@@ -5,7 +5,7 @@ from orchestrator.formats.base import Format
 FORMAT = Format(
     "darknet",
     default_generation="trt10",
-    options=frozenset({"decode", "preprocessing"}),
+    options=["decode", "preprocessing"],
     suffix=".cfg",
     weights_suffix=".weights",
 )

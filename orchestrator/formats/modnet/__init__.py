@@ -2,4 +2,4 @@
 
 from orchestrator.formats.base import Format
 
-FORMAT = Format("modnet", default_generation="trt7", options=frozenset({"preprocessing"}))
+FORMAT = Format("modnet", default_generation="trt7", options=["preprocessing"])

@@ -3,8 +3,5 @@
 from orchestrator.formats.base import Format
 
 FORMAT = Format(
-    "ssd",
-    default_generation="trt6",
-    options=frozenset({"pipeline_config", "raw_outputs"}),
-    suffix=".pb",
+    "ssd", default_generation="trt6", options=["pipeline_config", "raw_outputs"], suffix=".pb"
 )

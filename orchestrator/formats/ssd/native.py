@@ -10,7 +10,7 @@ from orchestrator.formats.ssd.anchors import anchors_differ, generate_anchors
 from orchestrator.formats.ssd.detector import Detector
 from orchestrator.formats.ssd.pipeline_config import AnchorRecipe, spread_scales
 from orchestrator.formats.ssd.postprocessing import Scoring
-from orchestrator.job_spec import UffSource, UffSpec
+from orchestrator.job_format import UffSource, UffSpec
 from orchestrator.options import Size
 
 _PLUGIN_SCORINGS = (Scoring("sigmoid"), Scoring("identity"))

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from pydantic import Field, field_validator
 
 from orchestrator.images.recipe import ImageFacts
-from orchestrator.job_spec import JobSpec
+from orchestrator.job_format import JobSpec
 from orchestrator.text import printable
 from orchestrator.values import Record
 

@@ -8,7 +8,7 @@ from orchestrator.config.hosts import Host
 from orchestrator.errors import InputError, OrchestrateError
 from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.jobs.job import JobStatus
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.transports.connections import Connections
 
 
@@ -63,7 +63,7 @@ def list_jobs(hosts: Sequence[Host], connections: Connections) -> JobListing:
     def ask(host: Host) -> list[JobStatus] | OrchestrateError:
         try:
             transport = connections.open(host)
-            jobs = Workspace(transport).list()
+            jobs = Workdir(transport).list()
         except OrchestrateError as error:
             return error
         if not jobs:

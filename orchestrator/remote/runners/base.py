@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.events import Reporter
 from orchestrator.platforms.facts import Environment, Target
 from orchestrator.remote.jobs.job import Launcher
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,5 @@ class Runner(ABC):
         return None
 
     @abstractmethod
-    def open(self, workspace: Workspace, reporter: Reporter) -> Launcher:
+    def open(self, workdir: Workdir, reporter: Reporter) -> Launcher:
         """Make the target ready for jobs."""

@@ -6,14 +6,14 @@ from orchestrator.events import Reporter
 from orchestrator.remote.jobs.failures import explain_message
 from orchestrator.remote.jobs.job import Job, JobStatus, Launcher, supervisor_argv
 from orchestrator.remote.jobs.scripts import call_script
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.base import Runner
 from orchestrator.remote.transports.base import Transport, reconnecting
 
 
 class NativeRunner(Runner):
-    def open(self, workspace: Workspace, reporter: Reporter) -> Launcher:
-        return NativeLauncher(workspace.transport)
+    def open(self, workdir: Workdir, reporter: Reporter) -> Launcher:
+        return NativeLauncher(workdir.transport)
 
 
 class NativeLauncher:

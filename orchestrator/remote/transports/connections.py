@@ -4,7 +4,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from orchestrator.config.hosts import Host
-from orchestrator.prompts import Prompter, Unattended
+from orchestrator.events import Prompter, Unattended
 from orchestrator.remote.transports.base import Transport
 from orchestrator.remote.transports.local import LocalTransport
 

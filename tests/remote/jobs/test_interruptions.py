@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.events import Reporter
 from orchestrator.files import sha256_of
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from tests.support.data import ROOT
 from tests.support.jobs import Recorder, eventually, shell_job, start, until_exists
 
@@ -19,7 +19,7 @@ CLIENT = """
 import sys
 from pathlib import Path
 from orchestrator.remote.transports.connections import Connections, Host
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workspace
 from orchestrator.errors import Unreachable
 from tests.support.jobs import run_job, shell_job
 
@@ -67,7 +67,7 @@ def test_a_rerun_finishes_the_work_with_one_build(distant_host, relay, tmp_path,
 
 
 def test_a_wait_rides_out_a_cut_and_repeats_no_line(connections, distant_host, relay, tmp_path):
-    workspace, heard = Workspace(connections.open(distant_host)), Recorder()
+    workspace, heard = Workdir(connections.open(distant_host)), Recorder()
     start(workspace, shell_job(f"echo before; {until_exists(tmp_path / 'go')}; echo after"))
 
     def listen(event):

@@ -14,7 +14,7 @@ from orchestrator.errors import InputError
 from orchestrator.files import sha256_of
 from orchestrator.remote.jobs.job import JobStatus
 from orchestrator.remote.jobs.listing import FoundJob, JobListing
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from tests.rigs.sshd import free_port
 from tests.support.cli import COMMAND, orchestrate
 from tests.support.darknet import write_model
@@ -27,7 +27,7 @@ def gate(remote_host, connections, tmp_path, monkeypatch):
     (tmp_path / "orchestrate.toml").write_text(f"[hosts.gate]\npython = '{sys.executable}'\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-docker")
-    return Workspace(connections.open(remote_host))
+    return Workdir(connections.open(remote_host))
 
 
 def test_a_running_job_is_followed_and_then_cancelled(gate):

@@ -13,9 +13,9 @@ import pytest
 from builders.onboard.prune import MAX_OLD_JOBS
 from orchestrator.errors import BuildFailed
 from orchestrator.files import sha256_of
-from orchestrator.remote.jobs import bandwidth
+from orchestrator.remote.jobs import transfer
 from orchestrator.remote.jobs.failures import explain
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.transports.base import Completed
 from tests.rigs.sshd import Sshd
 from tests.support.jobs import run_job, shell_job, start, until_exists
@@ -26,7 +26,7 @@ MIB = 1 << 20
 
 @pytest.fixture
 def distant(connections, distant_host):
-    return Workspace(connections.open(distant_host))
+    return Workdir(connections.open(distant_host))
 
 
 def random_file(path, size):
@@ -35,7 +35,7 @@ def random_file(path, size):
 
 
 def test_a_file_goes_there_and_back(connections, any_host, tmp_path):
-    workspace, file = Workspace(connections.open(any_host)), random_file(tmp_path / "a", MIB + 1)
+    workspace, file = Workdir(connections.open(any_host)), random_file(tmp_path / "a", MIB + 1)
     there = workspace.upload(file)
     assert Path(there).name == sha256_of(file)
     assert not Path(there).samefile(file)
@@ -108,11 +108,11 @@ def test_a_file_that_changes_after_it_was_hashed_is_not_stored(connections, any_
             return transport.run(*arguments, **options)
 
     with pytest.raises(BuildFailed, match="damaged, 3 times over"):
-        Workspace(Meddling()).upload(file)
+        Workdir(Meddling()).upload(file)
 
 
 def test_memory_does_not_grow_with_the_file(connections, remote_host, tmp_path):
-    workspace, file = Workspace(connections.open(remote_host)), tmp_path / "a"
+    workspace, file = Workdir(connections.open(remote_host)), tmp_path / "a"
     file.write_bytes(bytes(40 * MIB))
     workspace.mounts()
     tracemalloc.start()
@@ -124,7 +124,7 @@ def test_memory_does_not_grow_with_the_file(connections, remote_host, tmp_path):
 
 
 def test_a_cap_holds_both_ways(connections, remote_host, tmp_path):
-    workspace = Workspace(connections.open(remote_host), bandwidth.Bandwidth(2 * MIB))
+    workspace = Workdir(connections.open(remote_host), transfer.Bandwidth(2 * MIB))
     file = random_file(tmp_path / "a", MIB)
     workspace.mounts()
     began = time.monotonic()
@@ -133,8 +133,8 @@ def test_a_cap_holds_both_ways(connections, remote_host, tmp_path):
 
 
 def test_callers_that_share_a_cap_queue_behind_each_other(monkeypatch):
-    delays, cap = [], bandwidth.Bandwidth(1000)
-    monkeypatch.setattr(bandwidth.time, "sleep", delays.append)
+    delays, cap = [], transfer.Bandwidth(1000)
+    monkeypatch.setattr(transfer.time, "sleep", delays.append)
     for _ in range(3):
         cap.spend(10_000)
     assert delays == pytest.approx([10, 20, 30], abs=1)
@@ -146,7 +146,7 @@ def test_a_full_disk_is_named_and_not_left_full(connections, client, tmp_path):
     mount = 'mount -t tmpfs -o size=4m small "$0" && exec "$@"'
     with Sshd(tmp_path / "gate", prefix=["unshare", "-m", "sh", "-c", mount, small]) as server:
         host = client.add("gate", server).model_copy(update={"workdir": str(small)})
-        workspace = Workspace(connections.open(host))
+        workspace = Workdir(connections.open(host))
         with pytest.raises(BuildFailed, match="The disk of gate is full: 5,242,880 bytes"):
             workspace.upload(random_file(tmp_path / "a", 5 * MIB))
         status = run_job(workspace, shell_job("cat /dev/zero > out/engine"))
@@ -164,7 +164,7 @@ def age(workspace, days):
 
 def test_pruning_takes_the_oldest_and_never_what_a_job_needs(connections, local_host, tmp_path):
     host = local_host.model_copy(update={"cache_gib": 1.9 / 1024, "slots": 2})
-    workspace = Workspace(connections.open(host))
+    workspace = Workdir(connections.open(host))
     scripts = {"running": until_exists(tmp_path / "go"), "uncollected": "true", "failed": "false"}
     scripts |= {"oldest": "true", "newest": "true"}
     files = {name: random_file(tmp_path / name, MIB) for name in scripts}
@@ -185,7 +185,7 @@ def test_pruning_takes_the_oldest_and_never_what_a_job_needs(connections, local_
     assert {job.id for job in workspace.list()} == kept()
 
     age(workspace, days=7)
-    frugal = Workspace(connections.open(host.model_copy(update={"cache_gib": 0})))
+    frugal = Workdir(connections.open(host.model_copy(update={"cache_gib": 0})))
     frugal.upload(random_file(tmp_path / "trigger", 11))
     assert kept() == {job.id for job in workspace.list()} == {"running", "uncollected"}
     (tmp_path / "go").touch()
@@ -242,7 +242,7 @@ def listing(name="engine", **changes):
 )
 def test_a_faulty_reply_writes_nothing(local_host, tmp_path, outputs, problem):
     with pytest.raises(BuildFailed, match=problem) as refusal:
-        Workspace(FaultyDevice(local_host, *outputs)).collect("job", tmp_path / "out")
+        Workdir(FaultyDevice(local_host, *outputs)).collect("job", tmp_path / "out")
     assert "\x1b" not in str(refusal.value)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
@@ -250,4 +250,4 @@ def test_a_faulty_reply_writes_nothing(local_host, tmp_path, outputs, problem):
 @pytest.mark.parametrize("output", [b"", b"{}\n", bytes(5 * MIB)], ids=["none", "empty", "endless"])
 def test_a_faulty_stream_of_events_ends_the_wait(local_host, output):
     with pytest.raises(BuildFailed, match="makes no sense"):
-        Workspace(FaultyDevice(local_host, output)).wait("job")
+        Workdir(FaultyDevice(local_host, output)).wait("job")

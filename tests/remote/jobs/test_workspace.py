@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 
 from orchestrator.errors import Blocked, BuildFailed, InputError
-from orchestrator.job_spec import JobSpec
+from orchestrator.job_format import JobSpec
 from orchestrator.locations import bundled
 from orchestrator.remote.jobs import follow as following
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.native import NativeLauncher
 from orchestrator.remote.transports.connections import Connections
 from tests.support.jobs import Recorder, eventually, run_job, shell_job, start, until_exists
@@ -65,7 +65,7 @@ def numbers_in(path):
 @pytest.mark.parametrize("place", ["local_host", "remote_host"])
 def test_a_job_from_inputs_to_outputs_on_python_36(request, place, connections, tmp_path):
     host = request.getfixturevalue(place).model_copy(update={"python": str(old_python("3.6"))})
-    workspace, heard = Workspace(connections.open(host)), Recorder()
+    workspace, heard = Workdir(connections.open(host)), Recorder()
     (tmp_path / "a").write_text("ab")
     job = Job(
         id="first",
@@ -112,7 +112,7 @@ def test_several_clients_share_one_run(any_host, tmp_path):
 
     def build(number):
         with Connections() as connections:
-            workspace = Workspace(connections.open(any_host.model_copy(update={"cache_gib": 0})))
+            workspace = Workdir(connections.open(any_host.model_copy(update={"cache_gib": 0})))
             assert run_job(workspace, job).state == "succeeded"
             workspace.collect(job.id, tmp_path / str(number))
             workspace.mark_collected(job.id)
@@ -125,13 +125,13 @@ def test_several_clients_share_one_run(any_host, tmp_path):
 
 def test_jobs_take_turns_even_from_different_work_folders(workspace, connections, tmp_path):
     elsewhere = workspace.host.model_copy(update={"workdir": str(tmp_path / "other")})
-    other, heard = Workspace(connections.open(elsewhere)), Recorder()
+    other, heard = Workdir(connections.open(elsewhere)), Recorder()
     assert start(workspace, shell_job(until_exists(tmp_path / "go"))).state == "running"
     assert start(other, shell_job("true", "second")).state == "queued"
     assert start(other, shell_job("true", "impatient")).state == "queued"
     assert other.cancel("impatient").cancelled
     assert run_job(other, shell_job("true", "slotless", needs_slot=False)).state == "succeeded"
-    roomy = Workspace(connections.open(elsewhere.model_copy(update={"slots": 2})))
+    roomy = Workdir(connections.open(elsewhere.model_copy(update={"slots": 2})))
     assert run_job(roomy, shell_job("true", "beside")).state == "succeeded"
 
     with ThreadPoolExecutor() as pool:
@@ -216,14 +216,14 @@ def test_a_job_outlives_its_session_and_its_secret_stays_off_the_disk(
     script = f'{until_exists(tmp_path / "go")}; [ "${{#TOKEN}} $LC_ALL" = "7 C.UTF-8" ]'
     with Connections() as connections:
         start(
-            Workspace(connections.open(remote_host)),
+            Workdir(connections.open(remote_host)),
             shell_job(script, secrets={"TOKEN": "hunter2"}),
         )
     server.stop()
     server.start()
     (tmp_path / "go").touch()
     with Connections() as connections:
-        assert Workspace(connections.open(remote_host)).wait("job").state == "succeeded"
+        assert Workdir(connections.open(remote_host)).wait("job").state == "succeeded"
     files = [path for path in server.folder.rglob("*") if path.is_file()]
     assert not [path for path in files if b"hunter2" in path.read_bytes()]
 
@@ -239,9 +239,7 @@ def test_openblas_is_told_the_cpu_on_arm_only(monkeypatch):
 
 def test_a_host_whose_python_is_missing_or_is_not_one(connections, local_host, remote_host):
     def start_with(host, python):
-        start(
-            Workspace(connections.open(host.model_copy(update={"python": python}))), shell_job("")
-        )
+        start(Workdir(connections.open(host.model_copy(update={"python": python}))), shell_job(""))
 
     with pytest.raises(Blocked, match="gate cannot run /no/python"):
         start_with(remote_host, "/no/python")
@@ -254,7 +252,7 @@ def test_a_work_folder_that_cannot_be_made(connections, local_host, tmp_path):
     (tmp_path / "file").touch()
     host = local_host.model_copy(update={"workdir": str(tmp_path / "file" / "work")})
     with pytest.raises(BuildFailed, match=r"(?s)refused access.*`workdir`"):
-        start(Workspace(connections.open(host)), shell_job("true"))
+        start(Workdir(connections.open(host)), shell_job("true"))
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "", "a/../../x", "a\n"])

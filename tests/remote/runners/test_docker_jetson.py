@@ -13,7 +13,7 @@ import tomlkit
 from orchestrator.files import sha256_of
 from orchestrator.images.catalogue import images_for
 from orchestrator.remote.probe import probe
-from orchestrator.remote.runners.docker.gpu_access import gpu_access
+from orchestrator.remote.runners.docker.runner import gpu_access
 from orchestrator.remote.transports.connections import Connections
 from tests.rigs.bases import download_wheels, python_base
 from tests.rigs.dockerd import Dockerd

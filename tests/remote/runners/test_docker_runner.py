@@ -20,11 +20,11 @@ from orchestrator.images.catalogue import find_image
 from orchestrator.platforms.facts import DockerFacts, Facts
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.docker.api import ask_docker
-from orchestrator.remote.runners.docker.gpu_access import NO_GPU, GpuAccess, gpu_access
 from orchestrator.remote.runners.docker.image_jobs import describe_image
 from orchestrator.remote.runners.docker.launcher import DockerLauncher, discard_container
+from orchestrator.remote.runners.docker.runner import NO_GPU, GpuAccess, gpu_access
 from orchestrator.remote.transports.connections import Connections
 from tests.rigs.bases import download_wheels, python_base
 from tests.rigs.dockerd import Dockerd
@@ -57,7 +57,7 @@ def workspace(dockerd, tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", dockerd.env["DOCKER_HOST"])
     host = Host(name="local", workdir=str(tmp_path / "a b:é,c"), memory_limit_mib=96)
     with Connections() as connections:
-        workspace = Workspace(connections.open(host))
+        workspace = Workdir(connections.open(host))
         yield workspace
         for job in workspace.list():
             discard_container(workspace, job.id)

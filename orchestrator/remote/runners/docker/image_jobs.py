@@ -10,10 +10,10 @@ from orchestrator.events import Reporter
 from orchestrator.images.catalogue import REPOSITORY
 from orchestrator.images.dockerfile import checked_address, context_files, render
 from orchestrator.images.recipe import ImageFacts, Recipe
-from orchestrator.job_spec import JobSpec
+from orchestrator.job_format import JobSpec
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job, JobStatus
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.docker.api import ask_docker, inspect_image
 from orchestrator.remote.runners.native import NativeLauncher
 from orchestrator.values import digest_of
@@ -46,12 +46,12 @@ def job_id_for(reference: str) -> str:
 def build_image(
     recipe: Recipe,
     settings: ImageSettings,
-    workspace: Workspace,
+    workdir: Workdir,
     reporter: Reporter,
     platform: str | None = None,
 ) -> ImageFacts:
     """Build the recipe unless the host has its tag. `platform` is for another machine's CPU."""
-    if present := describe_image(workspace, recipe.tag):
+    if present := describe_image(workdir, recipe.tag):
         return present
     addresses = {"ORCHESTRATE_INDEX": "index_url", "ORCHESTRATE_PROXY": "proxy"}
     job = Job(
@@ -73,12 +73,12 @@ def build_image(
             if (address := checked_address(settings, key))
         },
     )
-    return _run(job, recipe.tag, workspace, reporter)
+    return _run(job, recipe.tag, workdir, reporter)
 
 
-def pull_image(reference: str, workspace: Workspace, reporter: Reporter) -> ImageFacts:
+def pull_image(reference: str, workdir: Workdir, reporter: Reporter) -> ImageFacts:
     """Pull a user's own image unless the host has it."""
-    if present := describe_image(workspace, reference):
+    if present := describe_image(workdir, reference):
         return present
     job = Job(
         id=job_id_for(reference),
@@ -86,11 +86,11 @@ def pull_image(reference: str, workspace: Workspace, reporter: Reporter) -> Imag
         spec=ImageSpec(base=reference),
         command=_COMMAND,
     )
-    return _run(job, reference, workspace, reporter)
+    return _run(job, reference, workdir, reporter)
 
 
-def describe_image(workspace: Workspace, reference: str) -> ImageFacts | None:
-    details = ask_docker(workspace.transport, lambda api: inspect_image(api, reference))
+def describe_image(workdir: Workdir, reference: str) -> ImageFacts | None:
+    details = ask_docker(workdir.transport, lambda api: inspect_image(api, reference))
     return _facts(reference, details) if details else None
 
 
@@ -105,21 +105,21 @@ def _facts(reference: str, details: dict[str, Any]) -> ImageFacts:
     )
 
 
-def _run(job: Job, reference: str, workspace: Workspace, reporter: Reporter) -> ImageFacts:
-    launcher = NativeLauncher(workspace.transport)
+def _run(job: Job, reference: str, workdir: Workdir, reporter: Reporter) -> ImageFacts:
+    launcher = NativeLauncher(workdir.transport)
     reporter.stage(f"preparing {job.title}")
     # The image is missing, so an earlier success no longer counts.
-    workspace.submit(job, launcher, reporter, fresh=True)
+    workdir.submit(job, launcher, reporter, fresh=True)
     try:
-        status = workspace.wait(job.id, reporter)
+        status = workdir.wait(job.id, reporter)
     except KeyboardInterrupt:
-        host = workspace.host
+        host = workdir.host
         where = host.ssh if host.ssh and host.ssh.startswith("ssh://") else host.name
         stop = shlex.join(["orchestrate", "jobs", "cancel", job.id, "--target", where])
         raise KeyboardInterrupt(f"The work on {job.title} goes on. To stop it: {stop}") from None
-    if not (made := describe_image(workspace, reference)):
-        raise _failure(status, job, workspace.host.name)
-    workspace.mark_collected(job.id)
+    if not (made := describe_image(workdir, reference)):
+        raise _failure(status, job, workdir.host.name)
+    workdir.mark_collected(job.id)
     return made
 
 

@@ -16,9 +16,9 @@ from orchestrator.images.recipe import ImageFacts
 from orchestrator.remote.jobs.failures import explain_message
 from orchestrator.remote.jobs.job import Job, JobStatus, supervisor_argv
 from orchestrator.remote.jobs.scripts import call_script
-from orchestrator.remote.jobs.workspace import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.docker.api import SLOW_DEADLINE, ask_docker
-from orchestrator.remote.runners.docker.gpu_access import GpuAccess
+from orchestrator.remote.runners.docker.runner import GpuAccess
 from orchestrator.values import digest_of
 
 JOB_LABEL = f"{REPOSITORY}.job"
@@ -31,16 +31,16 @@ _LOST_RACE = re.compile(r"(?i)is already in use|no such container|marked for rem
 class Containers:
     """The containers of one work folder, whatever their image."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, workdir: Workdir) -> None:
+        self._workdir = workdir
 
     def name_of(self, job_id: str) -> str:
         # Two users of one host may have jobs of the same id.
-        return f"{REPOSITORY}-{job_id}-{digest_of(self._workspace.mounts().cache)[:8]}"
+        return f"{REPOSITORY}-{job_id}-{digest_of(self._workdir.mounts().cache)[:8]}"
 
     def diagnose(self, status: JobStatus) -> str | None:
         name = self.name_of(status.id)
-        container = ask_docker(self._workspace.transport, lambda api: _once_ended(api, name))
+        container = ask_docker(self._workdir.transport, lambda api: _once_ended(api, name))
         if not container or not container["State"]["OOMKilled"]:
             return None
         limit = container["HostConfig"]["Memory"] >> 20
@@ -55,18 +55,18 @@ class Containers:
             if container := _once_ended(api, name):
                 _remove_if_ended(api, container)
 
-        ask_docker(self._workspace.transport, remove, SLOW_DEADLINE)
+        ask_docker(self._workdir.transport, remove, SLOW_DEADLINE)
 
 
 class DockerLauncher(Containers):
-    def __init__(self, workspace: Workspace, image: ImageFacts, access: GpuAccess) -> None:
-        super().__init__(workspace)
+    def __init__(self, workdir: Workdir, image: ImageFacts, access: GpuAccess) -> None:
+        super().__init__(workdir)
         self.image = image
         self._access = access
 
     def start(self, job: Job, folder: str) -> None:
         ask_docker(
-            self._workspace.transport, lambda api: self._start(api, job, folder), SLOW_DEADLINE
+            self._workdir.transport, lambda api: self._start(api, job, folder), SLOW_DEADLINE
         )
 
     def _start(self, api: APIClient, job: Job, folder: str) -> None:
@@ -75,7 +75,7 @@ class DockerLauncher(Containers):
         give_up = time.monotonic() + SECONDS_TO_START
         while time.monotonic() < give_up:
             container = _inspect(api, name)
-            if self._workspace.status(job.id).state != "prepared":
+            if self._workdir.status(job.id).state != "prepared":
                 return
             if container and container["State"]["Running"]:
                 time.sleep(POLL_SECONDS)
@@ -85,15 +85,15 @@ class DockerLauncher(Containers):
                 launched = self._launch(api, job, folder, container)
         raise BuildFailed(
             f"The container {name} did not take up its job in {SECONDS_TO_START} s.",
-            f"See `docker logs {name}` on {self._workspace.host.name}.",
+            f"See `docker logs {name}` on {self._workdir.host.name}.",
         )
 
     def _launch(self, api: APIClient, job: Job, folder: str, old: dict[str, Any] | None) -> bool:
         """False if another client got in between."""
         if old:
             _remove_if_ended(api, old)
-        workspace, name = self._workspace, self.name_of(job.id)
-        mounts, host = workspace.mounts(), workspace.host
+        workdir, name = self._workdir, self.name_of(job.id)
+        mounts, host = workdir.mounts(), workdir.host
         request = {
             "container": {"image": self.image.reference, **asdict(self._access)},
             "name": name,
@@ -103,7 +103,7 @@ class DockerLauncher(Containers):
             "memory_mib": host.memory_limit_mib,
             "command": supervisor_argv("python3"),
         }
-        reply = call_script(workspace.transport, "container.start", request, deadline=SLOW_DEADLINE)
+        reply = call_script(workdir.transport, "container.start", request, deadline=SLOW_DEADLINE)
         if (error := reply.get("error")) is None:
             return True
         if _LOST_RACE.search(str(error)):
@@ -153,8 +153,8 @@ def _remove_if_ended(api: APIClient, container: dict[str, Any]) -> None:
             raise
 
 
-def discard_container(workspace: Workspace, job_id: str) -> None:
+def discard_container(workdir: Workdir, job_id: str) -> None:
     """Remove an ended job's container, if it had one, without knowing which runner started it."""
     # A host without a usable Docker has no container to remove.
     with suppress(OrchestrateError):
-        Containers(workspace).discard(job_id)
+        Containers(workdir).discard(job_id)

@@ -11,7 +11,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from paramiko.agent import AgentSSH
 
 from orchestrator.errors import Unreachable
-from orchestrator.prompts import Prompter
+from orchestrator.events import Prompter
 from orchestrator.remote.transports.ssh.route import SshRoute
 from orchestrator.text import printable
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import paramiko
 
 from orchestrator.errors import Unreachable
-from orchestrator.prompts import Prompter
+from orchestrator.events import Prompter
 from orchestrator.remote.transports.address import parse_address
 from orchestrator.remote.transports.ssh.channels import silent_after_close
 from orchestrator.remote.transports.ssh.config_file import ConfigFile

@@ -15,7 +15,7 @@ from pathlib import Path
 from paramiko import PKey
 
 from orchestrator.errors import Unreachable
-from orchestrator.prompts import Prompter
+from orchestrator.events import Prompter
 from orchestrator.remote.transports.ssh.config_file import matches
 from orchestrator.remote.transports.ssh.route import SshRoute
 

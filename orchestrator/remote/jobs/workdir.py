@@ -10,12 +10,17 @@ from pydantic import Field, NonNegativeInt
 from orchestrator import locations
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.events import SILENT, Reporter
-from orchestrator.remote.jobs.bandwidth import Bandwidth
-from orchestrator.remote.jobs.download import Downloader, RemoteFile
 from orchestrator.remote.jobs.follow import Follower
 from orchestrator.remote.jobs.job import JOB_ID_PATTERN, ContainerMounts, Job, JobStatus, Launcher
 from orchestrator.remote.jobs.scripts import Reply, bad_reply, call_script, read_reply
-from orchestrator.remote.jobs.upload import Blob, Uploader, code_archive
+from orchestrator.remote.jobs.transfer import (
+    Bandwidth,
+    Blob,
+    Downloader,
+    RemoteFile,
+    Uploader,
+    code_archive,
+)
 from orchestrator.remote.transports.base import Transport, reconnecting
 from orchestrator.values import Record
 
@@ -50,7 +55,7 @@ class _Size(Record):
     size: int
 
 
-class Workspace:
+class Workdir:
     """Every step may be repeated, by this client or by several at once."""
 
     def __init__(self, transport: Transport, bandwidth: Bandwidth | None = None) -> None:

@@ -1,18 +1,43 @@
-"""Downloading a catalogue entry: resumably, to a known size, with its hash recorded."""
+"""The well-known models that `fetch` knows, and downloading them: resumably, and hashed."""
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
-
-import requests
 
 from orchestrator.errors import BuildFailed, InputError, Unreachable
 from orchestrator.events import Reporter
 from orchestrator.files import CHUNK_BYTES, locked, sha256_of, sync, write_atomically
-from orchestrator.formats.catalog import CatalogEntry, CatalogFile
+from orchestrator.text import read_toml
+from orchestrator.values import Setting
 
 TIMEOUT_SECONDS = 30
+
+
+class CatalogFile(Setting):
+    path: str
+    """Where it goes in the models folder."""
+    url: str
+    size: int
+    sha256: str | None = None
+
+
+class CatalogEntry(Setting):
+    name: str
+    licence: str
+    files: tuple[CatalogFile, ...]
+
+
+@cache
+def catalog() -> dict[str, CatalogEntry]:
+    table = read_toml(Path(__file__).with_suffix(".toml"))
+    return {name: CatalogEntry(name=name, **row) for name, row in table.items()}
+
+
+def catalog_entry_for(name: str) -> CatalogEntry | None:
+    """The entry for a name, which may end in a size."""
+    return catalog().get(name) or catalog().get(re.sub(r"-\d+(x\d+)?$", "", name))
 
 
 @dataclass(frozen=True)
@@ -71,6 +96,8 @@ def _fetch(file: CatalogFile, url: str, folder: Path, reporter: Reporter) -> Fet
 
 
 def _receive(url: str, partial: Path, size: int, reporter: Reporter) -> None:
+    import requests
+
     have = partial.stat().st_size
     headers = {"Accept-Encoding": "identity"}
     if 0 < have < size:
