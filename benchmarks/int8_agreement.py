@@ -27,9 +27,10 @@ from orchestrator.graph.topology import Topology
 from orchestrator.options import Generation, Options
 from orchestrator.quantisation.dataset import read_dataset
 from orchestrator.quantisation.layers import find_layers, needed_scales
-from orchestrator.quantisation.quantiser import Quantiser
 from orchestrator.quantisation.ranges import measure_scales
 from orchestrator.quantisation.simulation import Simulation
+from orchestrator.strategies.base import BuildInputs
+from orchestrator.strategies.int8_attempts import Int8Attempts
 
 
 def write_crops(originals: Path, folder: Path, each: int) -> None:
@@ -50,8 +51,8 @@ def compare(model: Model, options: Options, generation: Generation, scratch: Pat
         oldest_capabilities(generation), options.model_copy(update={"route": "onnx"})
     )
     started = time.perf_counter()
-    build = Quantiser(model, route, options, model.graph(route), folder=scratch, scratch=scratch)
-    pinned = build.first_attempt().fp16_layers
+    build = Int8Attempts(BuildInputs(model, route, model.graph(route), scratch, scratch), options)
+    pinned = build.first().fp16_layers
     seconds = time.perf_counter() - started
 
     graph = model.reference()

@@ -64,7 +64,7 @@ SILENT = Reporter()
 class BuildLog:
     """Reports one build's stages and warnings, and keeps them for its manifest."""
 
-    def __init__(self, reporter: Reporter, warnings: Iterable[str] = ()) -> None:
+    def __init__(self, reporter: Reporter = SILENT, warnings: Iterable[str] = ()) -> None:
         """`warnings` are those that the user has been given already."""
         self.reporter = reporter
         self._started = time.monotonic()

@@ -154,7 +154,7 @@ class Options(ModelOptions):
     dla_strict: bool = _option(False, "Fail rather than let layers fall back to the GPU.")
     calib: Path | None = _option(
         None,
-        "Images or a cache for INT8.",
+        "Images or a cache to calibrate INT8 with.",
         "DIR|CACHE",
         convert=True,
         key="indirect",

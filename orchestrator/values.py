@@ -21,7 +21,7 @@ class Setting(BaseModel):
 
 
 class Record(BaseModel):
-    """A value that this program writes: an unknown key comes from a later release."""
+    """A value that this program writes: an unknown key comes from a later version."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)
 

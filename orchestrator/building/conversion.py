@@ -7,7 +7,6 @@ from pathlib import Path
 from orchestrator.capabilities import oldest_capabilities
 from orchestrator.dla.rewrites import rewrite_for_dla
 from orchestrator.errors import Blocked, InputError
-from orchestrator.events import SILENT, BuildLog
 from orchestrator.formats.base import Model, Route
 from orchestrator.formats.lookup import ModelSet
 from orchestrator.graph.graph import Graph
@@ -85,7 +84,5 @@ def _rewritten(strategy: Strategy, model: Model, route: Route, graph: Graph) -> 
 
     store = Store()
     with store.scratch() as scratch:
-        inputs = BuildInputs(
-            model, route, graph, scratch, store.root, store.digests.of, BuildLog(SILENT)
-        )
-        return strategy.first_attempt(inputs).graph or graph
+        inputs = BuildInputs(model, route, graph, scratch, store.root, store.digests.of)
+        return strategy.start(inputs).first().graph or graph

@@ -93,25 +93,19 @@ class _EngineBuild:
 
     def _build(self) -> tuple[JobResult, Accepted]:
         """Run the strategy's attempts until it accepts an engine."""
-        plan, store, verifier = self._plan, self._store, self._verifier
-        attempt = plan.strategy.first_attempt(
-            BuildInputs(
-                plan.model,
-                plan.route,
-                self._graph,
-                self._scratch,
-                store.root,
-                store.digests.of,
-                self._log,
-            )
+        plan, verifier, scratch = self._plan, self._verifier, self._scratch
+        root, digest = self._store.root, self._store.digests.of
+        attempts = plan.strategy.start(
+            BuildInputs(plan.model, plan.route, self._graph, scratch, root, digest, self._log)
         )
+        attempt = attempts.first()
         while True:
-            more = attempt.feeds() if verifier else []
-            feeds = [*verifier.write_feeds(self._scratch), *more] if verifier else []
+            more = attempts.feeds() if verifier else []
+            feeds = [*verifier.write_feeds(scratch), *more] if verifier else []
             built = self._run_job(attempt, feeds)
             outputs = verifier.later_outputs(built.folder, len(more)) if verifier else None
             with self._rejecting_on_failure():
-                verdict = attempt.review(built.folder, built.result, outputs)
+                verdict = attempts.review(built.folder, built.result, outputs)
             if isinstance(verdict, Accepted):
                 return built, verdict
             attempt = verdict
@@ -124,10 +118,10 @@ class _EngineBuild:
         borrowed = caches.borrow(fingerprint, self._scratch)
         job = Job(
             # With the recipe, so that a job from another version is not taken for this one's.
-            id=f"build-{digest_of([request.key, request.recipe, attempt.name])[:16]}",
+            id=f"build-{digest_of([request.key, request.recipe, attempt.id])[:16]}",
             title=f"{plan.model.name} ({plan.options.precision}) for {plan.target.name}",
             spec=attempt.spec(_build_spec(plan, converted, feeds, borrowed)),
-            inputs=converted.files | attempt.files | {p.name: p for p in (*borrowed, *feeds)},
+            inputs=converted.files | attempt.inputs | {p.name: p for p in (*borrowed, *feeds)},
             ticket={"collect_with": self._context.collect_with},
         )
         # The host computes the reference's outputs while the target builds.

@@ -19,7 +19,7 @@ from orchestrator.options import Options
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.route import check_options, choose_route
 from orchestrator.platforms.environment import uff_environment
-from orchestrator.quantisation.quantiser import check_int8
+from orchestrator.quantisation.dataset import check_int8
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.verification.feeds import make_feeds
 

@@ -73,7 +73,7 @@ def build_matrix(
     ]
     groups = [group for group in planned if isinstance(group, BuildGroup)]
     require_distinct_destinations(groups)
-    done = iter([_preview(o, context) for o in groups] if dry_run else run_builds(groups, context))
+    done = iter([_preview(g, context) for g in groups] if dry_run else run_builds(groups, context))
     results = [next(done) if isinstance(group, BuildGroup) else group for group in planned]
     return [result for each in results for result in each] + unavailable
 

@@ -27,7 +27,7 @@ class BuildRequest:
         return cls(model_set, plan, identity)
 
     def require_unchanged(self, digests: Digests) -> None:
-        """An engine must not be stored under the key of inputs that it was not made from."""
+        """Raise if an input changed after it was hashed, since the key would then be wrong."""
         now = BuildRequest.of(self.model_set, self.plan, digests)
         if now.key != self.key:
             changes = differences(self.identity, now.identity)

@@ -1,4 +1,4 @@
-"""What became of one model for one target."""
+"""The result of building one model for one target."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -38,7 +38,7 @@ class Batcher:
             yield {self.name: batch.astype(self.dtype, copy=False)}
 
     def by_image(self, batches: Iterable[Tensors], count: int) -> Iterator[Tensors]:
-        """Undo `batches` on outputs. One with no batch axis goes whole with each image."""
+        """Split batched outputs by image. An output with no batch axis is repeated for each."""
         size = self.shape[0]
         for number, outputs in enumerate(batches):
             for index in range(min(size, count - number * size)):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orchestrator.errors import InputError
 from orchestrator.files import Digest
+from orchestrator.options import Options
 from orchestrator.text import read_text
 from orchestrator.values import digest_of
 
@@ -25,7 +26,7 @@ def list_images(folder: Path) -> list[Path]:
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
-    """Linked folders are entered too, each once. A broken link stays, so that it is reported."""
+    """Follow links to folders, each once. Keep a broken link, so that it is reported later."""
     seen = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
@@ -63,3 +64,13 @@ def _if_readable(path: Path, digest: Digest) -> str:
         return digest(path) if path.is_file() else "unreadable"
     except (OSError, InputError):
         return "unreadable"
+
+
+def samples_of(options: Options) -> Path | None:
+    """`--samples`, or else the images that lie beside their labels, as darknet keeps them."""
+    labels, calib = options.labels, options.calib
+    if options.samples or not labels or not labels.is_dir():
+        return options.samples
+    if calib and calib.is_dir() and calib.resolve().is_relative_to(labels.resolve()):
+        return None
+    return labels if any(path.suffix.lower() in SUFFIXES for path in labels.rglob("*")) else None

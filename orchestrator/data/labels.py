@@ -47,7 +47,7 @@ def read_labels(
 
 
 def _finder(entries: dict[Any, Label]) -> Callable[[Path], Label | None]:
-    """Finds an image's entry by its stem, and by its folders where several share that."""
+    """Look an image's labels up by its stem, and by its folders if several share the stem."""
     by_stem = defaultdict(list)
     for path in entries:
         by_stem[path.stem].append(path)

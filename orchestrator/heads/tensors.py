@@ -21,7 +21,7 @@ class Tolerance:
 TOLERANCES: dict[Precision, Tolerance] = {
     "fp32": Tolerance("largest error", 1e-3, 0.01),
     "fp16": Tolerance("relative RMS error", 0.05, 0.2),
-    # Only a guard against nonsense: the accuracy gate judges INT8.
+    # This catches only gross errors. The accuracy gate judges INT8.
     "int8": Tolerance("relative RMS error", 0.6, 0.9),
 }
 

@@ -53,13 +53,13 @@ def read_cache(path: Path) -> Scales:
 def format_cache(scales: Scales, version: Version) -> str:
     """A cache for that TensorRT. The algorithm is the one that the builder's calibrator names."""
     major, minor, patch = (*version, 0, 0)[:3]
-    release = major * (10000 if major >= 10 else 1000) + minor * 100 + patch
+    number = major * (10000 if major >= 10 else 1000) + minor * 100 + patch
     entries = (f"{name}: {struct.pack('>f', scale).hex()}\n" for name, scale in scales.items())
-    return f"TRT-{release}-EntropyCalibration2\n" + "".join(entries)
+    return f"TRT-{number}-EntropyCalibration2\n" + "".join(entries)
 
 
 def fit_scales(scales: Scales, topology: Topology) -> Scales:
-    """A scale for each tensor of this graph that has one in `scales`, or can borrow one."""
+    """A scale for each tensor of this graph that has one in `scales`, or can derive one."""
     fitted = {}
     for spec in topology.graph.inputs:
         # tensorrt_demos' caches call the input 000_net.
@@ -123,7 +123,7 @@ class Calibration:
             "preprocessing": model.preprocessing and model.preprocessing.model_dump(),
             "data": [self.digest(path) for path in files],
             "layers": [n.output[0] for n in self.reference.nodes if self.reference.is_weighted(n)],
-            # These parsers number the tensors that have no name, each release in its own way.
+            # These parsers number the tensors that have no name, each version in its own way.
             "parser": self.route.tensorrt.version if self.route.name == "native" else None,
         }
         return digest_of(content)[:24]

@@ -1,4 +1,4 @@
-"""The user's images and labels: read, checked, and split into three sets.
+"""The user's images and labels: read, checked, and split into three
 
 The calibration set gives the scales, the tuning set picks the layers to pin in FP16, and the
 validation set measures the engine's accuracy. Validation images are used for nothing else.
@@ -11,24 +11,30 @@ from pathlib import Path
 
 from orchestrator.arrays import Tensors
 from orchestrator.data.batches import Batcher
-from orchestrator.data.files import list_images
+from orchestrator.data.files import list_images, samples_of
 from orchestrator.data.labels import read_labels
 from orchestrator.errors import Blocked, InputError
-from orchestrator.events import Reporter
-from orchestrator.files import Digest
+from orchestrator.events import SILENT, Reporter
+from orchestrator.files import Digest, sha256_of
 from orchestrator.formats.base import Model
 from orchestrator.graph.graph import Graph
 from orchestrator.graph.reference import Reference
-from orchestrator.graph.topology import reordered_outputs
+from orchestrator.graph.topology import Topology, reordered_outputs
 from orchestrator.heads import RAW
 from orchestrator.heads.base import Head
 from orchestrator.heads.detections import GroundTruth
 from orchestrator.heads.metrics import Accuracy
 from orchestrator.options import Options
-from orchestrator.quantisation.inputs import samples_of
+from orchestrator.quantisation.calibration import read_covering_cache
 
 MIN_FP32_MAP = 5
 _IMAGES_TO_TRY_LABELS = 32
+ADVISED_IMAGES = 500
+VALIDATION_SHARE, MAX_VALIDATION = 0.2, 500
+TUNING_SHARE, MAX_TUNING = 0.1, 100
+MAX_FEED_BYTES = 1 << 30
+"""Validation images travel to the target as float tensors, and a Jetson's disk is small."""
+_MAX_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -57,19 +63,19 @@ def read_dataset(
     """`None` if the user gave a cache and no images."""
     if not samples_of(options) and not (options.calib and options.calib.is_dir()):
         return None
-    if model.head is RAW and (picked := reordered_outputs(reference)):
+    if model.head is RAW and (reordered := reordered_outputs(reference)):
         # The gate compares value with value, so it would fail such an engine, after two builds.
         raise Blocked(
-            f"INT8 cannot be judged on {model.name}: a TopK or NMS reorders {min(picked)!r}.",
+            f"INT8 cannot be judged on {model.name}: a TopK or NMS reorders {min(reordered)!r}.",
             "Export it without that step, or use --precision fp16.",
         )
     reporter.stage("reading pictures")
     batcher = model.batcher(reference)
-    sets = split_images(options, batcher, digest, reporter)
-    # In another folder, an image with a labelled one's name is another image.
-    described = [*sets.validation, *(sets.tuning if sets.shares_folder else ())]
+    warnings: list[str] = []
+    calibration, tuning, validation, shared = _split(options, batcher, digest, warnings, reporter)
+    # Labels are found by file name, so they must not be applied to another folder's images.
+    described = [*validation, *(tuning if shared else ())]
     truths = read_labels(options, model.head, described, batcher)
-    validation, warnings = list(sets.validation), list(sets.warnings)
     if options.labels and (unlabelled := [path for path in validation if path not in truths]):
         if len(unlabelled) == len(validation):
             raise InputError(
@@ -81,15 +87,15 @@ def read_dataset(
             f"{len(unlabelled)} pictures have no labels and do not judge the engine, such as "
             f"{unlabelled[0]}. A picture with no objects needs an empty label file."
         )
-    tuning = [path for path in sets.tuning if path in truths] or sets.tuning
-    data = Dataset(batcher, model.head, sets.calibration, tuning, validation, truths, warnings)
+    tuning = [path for path in tuning if path in truths] or tuning
+    data = Dataset(batcher, model.head, calibration, tuning, validation, truths, warnings)
     if options.labels and validation:
         _require_fitting_labels(data, reference, options.labels)
     return data
 
 
 def _require_fitting_labels(data: Dataset, reference: Graph, labels: Path) -> None:
-    """Against the wrong labels mAP has nothing to lose, and any engine would pass."""
+    """With the wrong labels even FP32 scores near 0, so any engine would pass the gate."""
     images = data.validation[:_IMAGES_TO_TRY_LABELS]
     outputs = list(data.batcher.run(Reference(reference), images))
     if (accuracy := data.accuracy(images, outputs, outputs)) and accuracy.fp32 < MIN_FP32_MAP:
@@ -99,29 +105,13 @@ def _require_fitting_labels(data: Dataset, reference: Graph, labels: Path) -> No
         )
 
 
-ADVISED_IMAGES = 500
-JUDGING_SHARE, MAX_HELD_OUT = 0.2, 500
-CHOOSING_SHARE, MAX_CHOOSING = 0.1, 100
-MAX_FEED_BYTES = 1 << 30
-"""Judging images travel to the target as float tensors, and a Jetson's disk is small."""
-_MAX_NAMED = 20
+def _split(
+    options: Options, batcher: Batcher, digest: Digest, warnings: list[str], reporter: Reporter
+) -> tuple[list[Path], list[Path], list[Path], bool]:
+    """The three sets, and whether the tuning and validation images come from one folder.
 
-
-@dataclass(frozen=True)
-class DataSplit:
-    calibration: tuple[Path, ...]
-    tuning: tuple[Path, ...]
-    validation: tuple[Path, ...]
-    shares_folder: bool
-    """Whether the images that choose layers come from the same folder as those that judge."""
-    warnings: tuple[str, ...]
-
-
-def split_images(
-    options: Options, batcher: Batcher, digest: Digest, reporter: Reporter
-) -> DataSplit:
-    """Images are dealt by their hashes, which is the same shuffle on every machine."""
-    warnings: list[str] = []
+    Sorting by hash shuffles the images, in the same way on every machine.
+    """
     folder = options.calib if options.calib and options.calib.is_dir() else None
     pool, samples = (
         _read_folder(path, batcher, digest, warnings, reporter) if path else {}
@@ -132,28 +122,22 @@ def split_images(
             f"{folder} has {len(pool)} distinct pictures; INT8 calibration wants "
             f"{ADVISED_IMAGES} or more."
         )
-    # An image in both folders judges, unless that would leave none to calibrate with.
+    # An image in both folders is for validation, unless that leaves none for calibration.
     calibration = pool.keys() - samples.keys() or pool.keys()
     rest = [pool[key] for key in sorted(calibration)]
     validation = [samples[key] for key in sorted(samples.keys() - calibration)]
     room = max(1, MAX_FEED_BYTES // (4 * math.prod(batcher.shape[1:])))
     shares_folder = not (rest and validation)
     if not rest:
-        tuning = _take(validation, 2 * CHOOSING_SHARE, MAX_CHOOSING)
+        tuning = _take(validation, 2 * TUNING_SHARE, MAX_TUNING)
     else:
-        validation = validation or _take(rest, JUDGING_SHARE, min(room, MAX_HELD_OUT))
-        tuning = _take(rest, CHOOSING_SHARE, MAX_CHOOSING)
+        validation = validation or _take(rest, VALIDATION_SHARE, min(room, MAX_VALIDATION))
+        tuning = _take(rest, TUNING_SHARE, MAX_TUNING)
     if len(validation) > room:
         warnings.append(
             f"Only {room} of the {len(validation)} samples are sent to judge the engine."
         )
-    return DataSplit(
-        tuple(sorted(rest, key=lambda path: path.parts)),
-        tuple(tuning),
-        tuple(validation[:room]),
-        shares_folder,
-        tuple(warnings),
-    )
+    return sorted(rest, key=lambda path: path.parts), tuning, validation[:room], shares_folder
 
 
 def _take(paths: list[Path], share: float, limit: int) -> list[Path]:
@@ -187,3 +171,12 @@ def _read_folder(
             f"Unreadable pictures in {folder} are left out: {', '.join(names[:_MAX_NAMED])}{more}."
         )
     return readable
+
+
+def check_int8(model: Model, options: Options) -> list[str]:
+    """Raise for a cache, images or labels that a build would refuse; return its warnings."""
+    reference = model.reference()
+    if options.calib and not options.calib.is_dir():
+        read_covering_cache(options.calib, Topology(reference))
+    data = read_dataset(model, reference, options, sha256_of, SILENT)
+    return list(data.warnings) if data else []

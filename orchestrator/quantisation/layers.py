@@ -1,4 +1,4 @@
-"""A network as INT8 sees it: weighted layers, each with the pointwise nodes that follow it."""
+"""The layers that INT8 applies to: weighted nodes, each with the pointwise nodes that follow it."""
 
 import math
 from collections.abc import Collection
@@ -13,7 +13,7 @@ MOVING_OPS = frozenset(
     | {"Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Transpose"}
     | {"Unsqueeze", "Upsample"}
 )
-"""Their outputs are no larger than their inputs, whose scale therefore serves."""
+"""They only move values about, so an output can use its inputs' scale."""
 
 _FUSED_OPS = frozenset({"Add", "BatchNormalization", "Clip", "Relu"})
 """Every TensorRT computes these inside the convolution, before it rounds the result."""
@@ -82,7 +82,7 @@ def pinned_tensors(
     topology: Topology, layers: list[QuantisableLayer], pinned: Collection[str]
 ) -> list[str]:
     """The tensors to keep in FP16 for the layers named in `pinned`, with the pools and routes that
-    only they feed, where TensorRT could otherwise round their results after all."""
+    only they feed, where TensorRT could otherwise round their results to INT8."""
     tensors = {name for layer in layers if layer.name in pinned for name in layer.tensors}
     for node in topology.nodes:
         sources = topology.sources(node)

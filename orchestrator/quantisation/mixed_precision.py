@@ -26,15 +26,15 @@ WORK_PER_STEP = 4e12
 ENOUGH_IMAGES = 200
 
 FIRST_AIM, SECOND_AIM = 0.6, 0.4
-"""The share of the budget that each build plans to spend, since the engine is judged on other
-images. The last build has to pass."""
+"""The share of the budget that each build plans to spend, since the gate uses other images.
+The last build has to pass."""
 
 FIRST_LIMIT, SECOND_LIMIT = 0.5, 0.8
-"""The largest share of the layers that each build holds. Beyond it, FP16 is the better build."""
+"""The largest share of the layers that each build pins. Beyond it, FP16 is the better build."""
 
 
-def affordable(images: Sequence[Path], work_per_image: float, at_least: int) -> list[Path]:
-    """As many of the images as one step can pay for, evenly spread."""
+def _within_work_limit(images: Sequence[Path], work_per_image: float, at_least: int) -> list[Path]:
+    """An evenly spread subset of the images that fits `WORK_PER_STEP`."""
     count = min(len(images), max(at_least, int(WORK_PER_STEP / work_per_image)))
     return _spread(images, count)
 
@@ -58,11 +58,11 @@ class SensitivityAnalysis:
 
     def second_choice(self, pinned: Sequence[str], drop: float, budget: float) -> list[str]:
         """More layers, given the drop that an engine really had with `pinned`."""
-        aim, foreseen = SECOND_AIM * budget, self._drop(pinned)
-        if foreseen >= drop / 2:
-            return self._extend(pinned, 1, SECOND_LIMIT, aim * min(1, foreseen / drop))
-        # The simulation misses most of the loss, so take that to shrink in step with the sum of
-        # the layers' errors.
+        aim, simulated = SECOND_AIM * budget, self._drop(pinned)
+        if simulated >= drop / 2:
+            return self._extend(pinned, 1, SECOND_LIMIT, aim * min(1, simulated / drop))
+        # The simulation misses most of the loss, so assume that the loss is proportional to the
+        # sum of the layers' errors.
         errors = [error for name, error in self._sensitivities.items() if name not in pinned]
         fewest = bisect_left(list(accumulate(errors)), (1 - aim / drop) * sum(errors)) + 1
         return self._extend(pinned, fewest, SECOND_LIMIT, aim)
@@ -82,7 +82,7 @@ class SensitivityAnalysis:
     def _sensitivities(self) -> dict[str, float]:
         """The error that each layer causes when it alone is in INT8, the largest first."""
         layers = self.simulation.layers
-        images = affordable(self.data.tuning[:32], self.work_per_image * len(layers), 2)
+        images = _within_work_limit(self.data.tuning[:32], self.work_per_image * len(layers), 2)
         batches = list(self.data.batcher.batches(images))
 
         def run(int8: Collection[str]) -> list[Tensors]:
@@ -103,11 +103,11 @@ class SensitivityAnalysis:
         steps = len(self.simulation.layers).bit_length()
         images = list(self.data.tuning)
         if images[0] not in self.data.truths:
-            # A drop of a point is lost in the noise of a few dozen images, and those that
-            # calibrate are hardly any easier for it.
+            # A few dozen images cannot resolve a drop of one point. Adding calibration images
+            # biases the estimate very little.
             calibration = self.data.calibration
             images += _spread(calibration, min(len(calibration), ENOUGH_IMAGES - len(images)))
-        images = affordable(images, self.work_per_image * steps, 16)
+        images = _within_work_limit(images, self.work_per_image * steps, 16)
         outputs = self.data.batcher.run(self.simulation.with_int8(()), images)
         return dict(zip(images, outputs, strict=True))
 
@@ -121,6 +121,8 @@ class SensitivityAnalysis:
 
 @dataclass(frozen=True)
 class MixedPrecisionSearch:
+    """The layers that each build pins. The choice is stored, so other devices start from it."""
+
     calibration: Calibration
     data: Dataset
     budget: float
@@ -131,12 +133,12 @@ class MixedPrecisionSearch:
             stored = json.loads(self._path.read_text())
             if isinstance(stored, list) and all(name in self._names for name in stored):
                 return stored
-        chosen = self._chooser().first_choice(pinned, self.budget)
+        chosen = self._analysis().first_choice(pinned, self.budget)
         self.remember(chosen)
         return chosen
 
     def second(self, pinned: Sequence[str], drop: float) -> list[str]:
-        return self._chooser().second_choice(pinned, drop, self.budget)
+        return self._analysis().second_choice(pinned, drop, self.budget)
 
     def remember(self, pinned: Sequence[str]) -> None:
         write_atomically(self._path, json.dumps(list(pinned)))
@@ -157,14 +159,14 @@ class MixedPrecisionSearch:
         ]
         return self.calibration.folder / f"layers-{digest_of(content)[:16]}.json"
 
-    def _chooser(self) -> SensitivityAnalysis:
+    def _analysis(self) -> SensitivityAnalysis:
         self.reporter.stage("simulating INT8")
         reference, batcher = self.calibration.reference, self.data.batcher
         layers = find_layers(reference)
         work = work_per_image(reference, layers, math.prod(batcher.shape[1:]))
         if not (scales := self.calibration.scales_for(reference)):
-            # TensorRT has not calibrated yet, so foresee what it will find.
-            batches = batcher.batches(affordable(self.data.calibration, 4 * work, 16))
+            # TensorRT has not calibrated yet, so estimate its scales.
+            batches = batcher.batches(_within_work_limit(self.data.calibration, 4 * work, 16))
             scales = measure_scales(reference.graph, needed_scales(layers), batches)
         is_implicit = not self.calibration.route.tensorrt.strongly_typed
         simulation = Simulation(reference.graph, scales, rounds_outputs=is_implicit)

@@ -91,7 +91,7 @@ def _quantise(
         },
     )
     result: onnx.ModelProto = quantiser.quantize_model()
-    # It gives a rounded tensor to all of its readers, even those that must stay exact.
+    # The quantiser gives every reader the rounded tensor. Undo that for those left unquantised.
     exact = {n.output[0]: n.input[0] for n in result.graph.node if n.op_type == "QuantizeLinear"}
     exact = {n.output[0]: exact[n.input[0]] for n in result.graph.node if exact.keys() & n.input}
     for node in result.graph.node:

@@ -33,7 +33,7 @@ class Int8Report(Record):
     builds: int
     calibration: CalibrationRecord
     fp16_layers: tuple[str, ...] = ()
-    """The layers kept out of INT8: any heads, then the most sensitive first."""
+    """The layers kept out of INT8: any that feed a decode, then the most sensitive first."""
     convolutions: int | None = None
     int8_convolutions: int | None = None
     int8_share: float | None = None
@@ -86,7 +86,7 @@ def count_convolutions(layers: Sequence[Any] | None, graph: Graph | None) -> dic
 def _count_by_inspector(layers: Sequence[Any], topology: Topology | None) -> tuple[int, int] | None:
     """The convolutions in INT8 and in all; `None` where the inspector does not tell.
 
-    One engine layer may hold several: `a || b` side by side, or `a + relu + b` in a row.
+    One engine layer may contain several: `a || b` side by side, or `a + relu + b` in a row.
     """
     names = {label_of(n) for n in topology.nodes if "Conv" in n.op_type} if topology else set()
     in_int8 = total = 0
@@ -112,7 +112,7 @@ def _count_in_graph(topology: Topology) -> tuple[int, int] | None:
 
 
 def _computes_in_int8(layer: dict[str, Any]) -> bool:
-    """Its input decides: an INT8 convolution may well write floats."""
+    """Judge by the input, since an INT8 convolution may write floats."""
     inputs = layer.get("Inputs")
     source = inputs[0] if isinstance(inputs, list) and inputs else None
     evidence = (

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from orchestrator.arrays import Tensors
 from orchestrator.data.files import content_digest
 from orchestrator.events import BuildLog
-from orchestrator.files import Digest
+from orchestrator.files import Digest, sha256_of
 from orchestrator.formats.base import Model, Route
 from orchestrator.job_format import BuilderResult, BuildSpec
 from orchestrator.options import OPTIONS, Options
@@ -31,8 +31,8 @@ class BuildInputs:
     scratch: Path
     store: Path
     """The store's folder, in which a strategy may keep work for later builds."""
-    digest: Digest
-    log: BuildLog
+    digest: Digest = sha256_of
+    log: BuildLog = field(default_factory=BuildLog)
 
 
 @dataclass(frozen=True)
@@ -43,30 +43,38 @@ class Accepted:
     calibration: dict[str, Any] | None = None
 
 
+@dataclass(frozen=True)
 class Attempt:
     """One build job, as far as the strategy decides it."""
 
-    def __init__(
-        self, graph: Graph | None, files: dict[str, Path] | None = None, name: str = ""
-    ) -> None:
-        self.graph = graph
-        self.files = files or {}
-        """More inputs of the job, by their path under `in/`."""
-        self.name = name
-        """Tells its job from those of other attempts at the same engine."""
+    graph: Graph | None
+    inputs: dict[str, Path] = field(default_factory=dict)
+    """More files for the job, by their path under `in/`."""
+    id: str = ""
+    """Tells its job from those of other attempts at the same engine."""
 
     def spec(self, plain: BuildSpec) -> BuildSpec:
         """The job's spec, given that of a plain build of `graph`."""
         return plain
 
+
+class Attempts:
+    """The attempts at one engine."""
+
+    def __init__(self, inputs: BuildInputs) -> None:
+        self._inputs = inputs
+
+    def first(self) -> Attempt:
+        return Attempt(self._inputs.graph)
+
     def feeds(self) -> list[Path]:
-        """Inputs to run the engine on, besides the verifier's."""
+        """Inputs to run each engine on, besides the verifier's."""
         return []
 
     def review(
         self, out: Path, result: BuilderResult, outputs: Iterable[Tensors] | None
     ) -> Attempt | Accepted:
-        """Accept the engine, ask for another build, or raise `BuildFailed`.
+        """Accept the last attempt's engine, give another attempt, or raise `BuildFailed`.
 
         `out` is the job's collected folder. `outputs` are for `feeds`, or `None` with no GPU.
         """
@@ -75,7 +83,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Strategy:
-    """A cached build calls all but `first_attempt`, so those must import nothing heavy."""
+    """A cached build calls all but `start`, so those must import nothing heavy."""
 
     options: Options
     gates: ClassVar[tuple[str, ...]] = ()
@@ -99,8 +107,8 @@ class Strategy:
         return {"samples": content_digest(self.samples, digest)} if self.samples else {}
 
     def rewrites_graph(self, route: Route) -> bool:
-        """For `convert`: whether the graph to write is that of `first_attempt`."""
+        """For `convert`: whether the graph to write is that of the first attempt."""
         return False
 
-    def first_attempt(self, inputs: BuildInputs) -> Attempt:
-        return Attempt(inputs.graph)
+    def start(self, inputs: BuildInputs) -> Attempts:
+        return Attempts(inputs)

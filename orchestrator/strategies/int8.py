@@ -1,23 +1,10 @@
-"""INT8: build, measure the accuracy, and build again with more layers in FP16 if need be."""
+"""The INT8 strategy: what it needs, and what it adds to the key. It imports nothing heavy."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from orchestrator.arrays import Tensors
-from orchestrator.errors import Blocked
-from orchestrator.events import BuildLog
+from orchestrator.data.files import content_digest, label_files, samples_of
+from orchestrator.errors import Blocked, InputError
 from orchestrator.files import Digest
 from orchestrator.formats.base import Model, Route
-from orchestrator.job_format import BuilderResult, BuildSpec
-from orchestrator.quantisation.inputs import input_digests, require_calibration
-from orchestrator.strategies.base import Accepted, Attempt, BuildInputs, Strategy
-
-if TYPE_CHECKING:
-    from orchestrator.quantisation.quantiser import Quantisation, Quantiser
+from orchestrator.strategies.base import Attempts, BuildInputs, Strategy
 
 
 class Int8Strategy(Strategy):
@@ -32,10 +19,41 @@ class Int8Strategy(Strategy):
         """The accuracy gate reads the samples itself, and skips unreadable ones."""
 
     def require_inputs(self, model: Model, route: Route) -> None:
-        require_calibration(model, route, self.options)
+        options = self.options
+        if not options.calib:
+            raise Blocked(
+                "INT8 needs calibration data.",
+                "Give --calib a folder of 500 or more typical pictures, or a TensorRT cache.",
+            )
+        if not options.calib.exists():
+            raise InputError(f"{options.calib} does not exist.", "Check the path given to --calib.")
+        if not model.preprocessing and (options.calib.is_dir() or samples_of(options)):
+            raise Blocked(
+                f"{model.name} declares no preprocessing, so pictures cannot be fed to it.",
+                "Give it a preset or a preprocessing table, "
+                "or give --calib a TensorRT cache alone.",
+            )
+        if route.name == "native" and not options.calib.is_dir():
+            raise Blocked(
+                "The Caffe and UFF parsers name tensors their own way, so a calibration cache "
+                f"cannot be checked against {model.name}.",
+                "Give --calib a folder of pictures.",
+            )
+        if options.labels and not model.head.is_detector:
+            raise InputError(
+                f"--labels holds boxes, but {model.name} is not declared as a detector.",
+                "Leave out --labels, or give the model a preset or a layout.",
+            )
+        if options.labels and not samples_of(options) and not options.calib.is_dir():
+            raise InputError("--labels has no pictures to go with.", "Name them with --samples.")
 
     def data_digests(self, digest: Digest) -> dict[str, str]:
-        return input_digests(self.options, digest)
+        options = self.options
+        images = {"calib": options.calib, "samples": samples_of(options)}
+        digests = {role: content_digest(path, digest) for role, path in images.items() if path}
+        if options.labels:
+            digests["labels"] = content_digest(options.labels, digest, label_files)
+        return digests
 
     def rewrites_graph(self, route: Route) -> bool:
         if not route.tensorrt.strongly_typed:
@@ -45,47 +63,9 @@ class Int8Strategy(Strategy):
             )
         return True
 
-    def first_attempt(self, inputs: BuildInputs) -> Attempt:
-        from orchestrator.quantisation.quantiser import Quantiser
+    def start(self, inputs: BuildInputs) -> Attempts:
+        from orchestrator.strategies.int8_attempts import Int8Attempts
 
+        self.require_inputs(inputs.model, inputs.route)
         with inputs.log.stage("preparing INT8"):
-            quantiser = Quantiser(
-                inputs.model,
-                inputs.route,
-                self.options,
-                inputs.graph,
-                folder=inputs.store / "calibration",
-                scratch=inputs.scratch,
-                digest=inputs.digest,
-                reporter=inputs.log.reporter,
-            )
-            inputs.log.warn(*quantiser.warnings)
-            return Int8Attempt(quantiser, quantiser.first_attempt(), inputs.log)
-
-
-class Int8Attempt(Attempt):
-    def __init__(self, quantiser: Quantiser, choice: Quantisation, log: BuildLog) -> None:
-        super().__init__(choice.graph, choice.inputs, choice.id)
-        self._quantiser, self._choice, self._log = quantiser, choice, log
-
-    def spec(self, plain: BuildSpec) -> BuildSpec:
-        return replace(
-            plain,
-            calibration=self._choice.calibration,
-            fp16_tensors=self._choice.fp16_tensors,
-            int8_tensors=self._choice.int8_tensors,
-        )
-
-    def feeds(self) -> list[Path]:
-        return self._quantiser.feeds()
-
-    def review(
-        self, out: Path, result: BuilderResult, outputs: Iterable[Tensors] | None
-    ) -> Attempt | Accepted:
-        with self._log.stage("verifying"):
-            report = self._quantiser.judge(self._choice, out, outputs, result.layers)
-        if report.status != "failed":
-            return Accepted({"int8": report.as_check()}, report.calibration.model_dump())
-        with self._log.stage("preparing INT8"):
-            retry = self._quantiser.retry(self._choice, report)
-        return Int8Attempt(self._quantiser, retry, self._log)
+            return Int8Attempts(inputs, self.options)

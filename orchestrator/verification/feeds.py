@@ -79,14 +79,16 @@ def _generated(
     random: np.random.Generator,
 ) -> Array:
     if preprocessing and len(shape) == 4:
-        return normalise(_blotches(shape, preprocessing, random), preprocessing).astype(dtype)
+        return normalise(_generated_images(shape, preprocessing, random), preprocessing).astype(
+            dtype
+        )
     if np.dtype(dtype).kind == "f":
         return np.asarray(random.random(shape), dtype)
     # 0 and 1 are valid as indices, masks and token ids alike.
     return np.asarray(random.integers(0, 256 if dtype == "uint8" else 2, shape), dtype)
 
 
-def _blotches(
+def _generated_images(
     shape: tuple[int, ...], preprocessing: Preprocessing, random: np.random.Generator
 ) -> Array:
     """Soft patches with some grain: white noise would average out in the first layers."""
@@ -112,7 +114,7 @@ def write_tensors(path: Path, tensors: Tensors) -> None:
 
 
 def read_tensors(path: Path) -> Tensors:
-    """Read what a device sent, which is trusted with neither pickles nor sizes."""
+    """Read a file from a device, refusing pickles and anything too large."""
     try:
         with np.load(path, allow_pickle=False) as archive:
             if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES:

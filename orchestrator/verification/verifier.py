@@ -21,7 +21,7 @@ from orchestrator.values import Check
 from orchestrator.verification.feeds import make_feeds, read_outputs, write_tensors
 
 GPU_CHECKS = ("deserialised", "bindings", "accuracy", "detections", "latency")
-# Before TensorRT 10, these come out as their 32-bit kin.
+# Before TensorRT 10, these come out as 32-bit types.
 _NARROWED = {"int64": "int32", "float64": "float32"}
 
 

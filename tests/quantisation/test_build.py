@@ -1,4 +1,4 @@
-"""The library as the pipeline drives it, with a simulation standing in for the engine."""
+"""The library as a build drives it, with a simulation standing in for the engine."""
 
 import shutil
 from dataclasses import replace
@@ -11,10 +11,12 @@ from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.graph.topology import Topology
 from orchestrator.options import Options, Preprocessing
 from orchestrator.quantisation.calibration import format_cache, read_cache
+from orchestrator.quantisation.dataset import check_int8
 from orchestrator.quantisation.layers import find_layers, needed_scales
-from orchestrator.quantisation.quantiser import Quantiser, check_int8
 from orchestrator.quantisation.ranges import measure_scales
 from orchestrator.quantisation.simulation import Simulation
+from orchestrator.strategies.base import BuildInputs
+from orchestrator.strategies.int8 import Int8Strategy
 from tests.support.shapes import SHAPES_CFG, shapes_model, shapes_pictures
 
 TRT7, TRT8, RTX = (
@@ -44,7 +46,8 @@ def start(tmp_path, tmp_path_factory):
     def start(tensorrt=TRT8, model=None, **options):
         model, options = model or shapes_model(), Options(precision="int8", **options)
         route, scratch = model.route(tensorrt, options), tmp_path_factory.mktemp("scratch")
-        return Quantiser(model, route, options, model.graph(route), folder=store, scratch=scratch)
+        inputs = BuildInputs(model, route, model.graph(route), scratch, store)
+        return Int8Strategy(options).start(inputs)
 
     return start
 
@@ -59,7 +62,7 @@ def finish(build, attempt, scales, out):
 
 def test_one_device_calibrates_for_all(start, calib, scales, tmp_path):
     build = start(calib=calib, max_drop=5)
-    attempt = build.first_attempt()
+    attempt = build.first()
     pixels = np.load(attempt.inputs["calibration.npy"])
     assert (pixels.shape, pixels.dtype) == ((28, 3, 128, 128), np.uint8)
     assert attempt.fp16_tensors == list(HEADS)
@@ -71,7 +74,7 @@ def test_one_device_calibrates_for_all(start, calib, scales, tmp_path):
     other = start(
         TRT7, calib=shutil.copytree(calib, tmp_path / "moved"), max_drop=5, decode="plugin"
     )
-    attempt = other.first_attempt()
+    attempt = other.first()
     assert attempt.calibration == {"cache": "in/calibration.cache"}
     assert attempt.inputs["calibration.cache"].read_text().startswith("TRT-7103-")
     assert scales.items() <= read_cache(attempt.inputs["calibration.cache"]).items()
@@ -86,17 +89,17 @@ def test_a_stale_or_damaged_calibration_is_never_used(start, scales, tmp_path):
         stream.write(b"\x01")
 
     def calibrates(**changes):
-        return "pixels" in start(**{"calib": few} | changes).first_attempt().calibration
+        return "pixels" in start(**{"calib": few} | changes).first().calibration
 
     build = start(calib=few)
-    key = finish(build, build.first_attempt(), scales, tmp_path).calibration.key
+    key = finish(build, build.first(), scales, tmp_path).calibration.key
     assert not calibrates()
     assert not calibrates(model=shapes_model(batch=2))
     assert calibrates(model=shapes_model(weights=weights))
     assert calibrates(model=shapes_model(size="160"))
     assert calibrates(model=shapes_model(preprocessing=Preprocessing(color="bgr", scale=1 / 255)))
     assert calibrates(calib=shapes_pictures(tmp_path / "others", 2, seed=9))
-    stored = tmp_path / "store" / key / "tensorrt.cache"
+    stored = tmp_path / "store" / "calibration" / key / "tensorrt.cache"
     stored.write_text(stored.read_text()[:200])
     assert calibrates()
 
@@ -106,7 +109,7 @@ def test_the_second_build_holds_the_layer_that_real_calibration_spoilt(
 ):
     spoilt = scales | {"003_convolutional": scales["003_convolutional"] * 300}
     build = start(calib=calib, max_drop=5)
-    first = build.first_attempt()
+    first = build.first()
     report = finish(build, first, spoilt, tmp_path)
     assert report.status == "failed"
 
@@ -116,7 +119,7 @@ def test_the_second_build_holds_the_layer_that_real_calibration_spoilt(
     assert second.id != first.id
     report = finish(build, second, spoilt, tmp_path)
     assert (report.status, report.builds) == ("passed", 2)
-    assert start(TRT7, calib=calib, max_drop=5).first_attempt().fp16_layers == second.fp16_layers
+    assert start(TRT7, calib=calib, max_drop=5).first().fp16_layers == second.fp16_layers
     with pytest.raises(BuildFailed, match="--max-drop"):
         build.retry(second, report)
 
@@ -126,7 +129,7 @@ def test_a_users_cache_has_its_sensitive_layers_found_before_any_build(
 ):
     cache = tmp_path / "user.cache"
     cache.write_text(format_cache(scales | {"002_convolutional": 50.0}, (7, 1, 3)))
-    attempt = start(calib=cache, samples=calib, max_drop=5).first_attempt()
+    attempt = start(calib=cache, samples=calib, max_drop=5).first()
     assert attempt.fp16_layers == (*HEADS, "002_convolutional")
     assert "002_convolutional_lrelu" in attempt.fp16_tensors
 
@@ -135,7 +138,7 @@ def test_a_cache_alone_gives_qdq_and_no_verdict(start, scales, tmp_path):
     cache = tmp_path / "user.cache"
     cache.write_text(format_cache(scales, (7, 1, 3)))
     build = start(RTX, calib=cache)
-    report = build.judge(build.first_attempt(), tmp_path, None, None)
+    report = build.judge(build.first(), tmp_path, None, None)
     assert (report.status, report.int8_share, build.feeds()) == ("not_run", 1, [])
     assert "--samples" in report.summary
     cache.write_text(format_cache({"input": 1.0}, (7, 1, 3)))
@@ -145,7 +148,7 @@ def test_a_cache_alone_gives_qdq_and_no_verdict(start, scales, tmp_path):
 
 def test_batches_are_filled_up_and_each_picture_counts_once(start, calib, tmp_path):
     build = start(RTX, shapes_model(batch=3), calib=calib, labels=calib, max_drop=5)
-    report = build.judge(build.first_attempt(), tmp_path, None, None)
+    report = build.judge(build.first(), tmp_path, None, None)
     assert [np.load(feed)["input"].shape for feed in build.feeds()] == [(3, 3, 128, 128)] * 3
     assert (report.accuracy.pictures, report.accuracy.measure) == (8, "mAP@0.5")
     assert report.accuracy.int8 > 95

@@ -1,8 +1,8 @@
-"""Quantising one model: what each INT8 build is sent, and the gate that measures its accuracy."""
+"""An INT8 engine in at most two builds: what each is sent, and the accuracy gate after it."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +10,18 @@ import numpy as np
 
 from orchestrator.arrays import Tensors
 from orchestrator.errors import Blocked, BuildFailed, InputError
-from orchestrator.events import SILENT, Reporter
-from orchestrator.files import Digest, locked, replacing, sha256_of, write_atomically
-from orchestrator.formats.base import Model, Route
-from orchestrator.graph.graph import Graph
+from orchestrator.files import locked, replacing, write_atomically
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import Topology
 from orchestrator.heads.metrics import Accuracy
-from orchestrator.job_format import CalibrationInput
+from orchestrator.job_format import BuilderResult, BuildSpec, CalibrationInput
 from orchestrator.options import Options
 from orchestrator.quantisation.calibration import (
     Calibration,
     format_cache,
     read_cache,
-    read_covering_cache,
 )
 from orchestrator.quantisation.dataset import read_dataset
-from orchestrator.quantisation.inputs import require_calibration
 from orchestrator.quantisation.layers import (
     find_layers,
     head_layers,
@@ -38,51 +33,32 @@ from orchestrator.quantisation.mixed_precision import MixedPrecisionSearch
 from orchestrator.quantisation.qdq import to_qdq
 from orchestrator.quantisation.ranges import measure_scales
 from orchestrator.quantisation.report import CalibrationRecord, Int8Report, count_convolutions
+from orchestrator.strategies.base import Accepted, Attempt, Attempts, BuildInputs
 from orchestrator.values import digest_of
 
 MAX_BUILDS = 2
 
 
-@dataclass(frozen=True)
-class Quantisation:
-    """What one INT8 build is sent. The last three fields are keys of job.json."""
-
+@dataclass(frozen=True, kw_only=True)
+class Int8Attempt(Attempt):
     number: int
     fp16_layers: tuple[str, ...]
-    graph: Graph | None
-    """The graph to build; `None` on a native route."""
-    inputs: dict[str, Path] = field(default_factory=dict)
-    """Its files of the job, by their path under `in/`."""
     calibration: CalibrationInput | None = None
     fp16_tensors: Sequence[str] = ()
     int8_tensors: Sequence[str] = ()
 
-    @property
-    def id(self) -> str:
-        return digest_of(self.fp16_layers)[:8]
+    def spec(self, plain: BuildSpec) -> BuildSpec:
+        pinned = replace(plain, fp16_tensors=self.fp16_tensors, int8_tensors=self.int8_tensors)
+        return replace(pinned, calibration=self.calibration)
 
 
-class Quantiser:
-    """`graph` is the FP32 graph of an ONNX route. `folder` keeps calibrations between builds."""
+class Int8Attempts(Attempts):
+    _last: Int8Attempt
 
-    def __init__(
-        self,
-        model: Model,
-        route: Route,
-        options: Options,
-        graph: Graph | None,
-        *,
-        folder: Path,
-        scratch: Path,
-        digest: Digest = sha256_of,
-        reporter: Reporter = SILENT,
-    ) -> None:
-        require_calibration(model, route, options)
-        self._tensorrt = route.tensorrt
-        self._is_detector = model.head.is_detector
-        self._budget = options.max_drop
-        self._scratch = scratch
-        self._reporter = reporter
+    def __init__(self, inputs: BuildInputs, options: Options) -> None:
+        model, route, graph, digest = inputs.model, inputs.route, inputs.graph, inputs.digest
+        self._inputs, self._tensorrt, self._budget = inputs, route.tensorrt, options.max_drop
+        self._reporter = reporter = inputs.log.reporter
         self._built = Topology(graph) if graph else None
         if self._built and not find_layers(self._built):
             raise Blocked(
@@ -91,9 +67,9 @@ class Quantiser:
             )
         self._reference = Topology(model.reference())
         self._data = data = read_dataset(model, self._reference.graph, options, digest, reporter)
-        self.warnings = list(data.warnings) if data else []
+        inputs.log.warn(*data.warnings if data else ())
         cache = options.calib if options.calib and not options.calib.is_dir() else None
-        images = data.calibration if data else ()
+        images, folder = data.calibration if data else (), inputs.store / "calibration"
         self._calibration = Calibration(
             model, route, self._reference, images, cache, folder, digest
         )
@@ -102,19 +78,36 @@ class Quantiser:
         if data and data.tuning and graph:
             self._search = MixedPrecisionSearch(self._calibration, data, self._budget, reporter)
 
-    def first_attempt(self) -> Quantisation:
-        # Under Q/DQ a head's output is never rounded, so there the heads can be in INT8.
+    def first(self) -> Int8Attempt:
+        # Under Q/DQ a detector's last outputs are never rounded, so those layers can be in INT8.
         is_implicit = self._built and not self._tensorrt.strongly_typed
-        pinned = head_layers(self._reference) if is_implicit and self._is_detector else []
-        # Builds for other devices wait here, and then find the work done.
-        with locked(self._calibration.folder / "lock"):
-            if self._tensorrt.strongly_typed:
-                self._calibrate_on_host()
-            if self._search:
-                pinned = self._search.first(pinned)
-        return self._attempt(1, pinned)
+        pinned = (
+            head_layers(self._reference)
+            if is_implicit and self._inputs.model.head.is_detector
+            else []
+        )
+        with self._inputs.log.timing("preparing INT8"):
+            # Builds for other devices wait here, and then find the work done.
+            with locked(self._calibration.folder / "lock"):
+                if self._tensorrt.strongly_typed:
+                    self._calibrate_on_host()
+                if self._search:
+                    pinned = self._search.first(pinned)
+            self._last = self._attempt(1, pinned)
+        return self._last
 
-    def retry(self, attempt: Quantisation, report: Int8Report) -> Quantisation:
+    def review(
+        self, out: Path, result: BuilderResult, outputs: Iterable[Tensors] | None
+    ) -> Attempt | Accepted:
+        with self._inputs.log.stage("verifying"):
+            report = self.judge(self._last, out, outputs, result.layers)
+        if report.status != "failed":
+            return Accepted({"int8": report.as_check()}, report.calibration.model_dump())
+        with self._inputs.log.stage("preparing INT8"):
+            self._last = self.retry(self._last, report)
+        return self._last
+
+    def retry(self, attempt: Int8Attempt, report: Int8Report) -> Int8Attempt:
         """The next build after one that was over its budget, or `BuildFailed`."""
         if self._search and report.accuracy and attempt.number < MAX_BUILDS:
             pinned = self._search.second(attempt.fp16_layers, report.accuracy.drop)
@@ -129,11 +122,11 @@ class Quantiser:
         )
 
     def feeds(self) -> list[Path]:
-        """The judging images, as `.npz` files for the job."""
+        """The validation images, as `.npz` files for the job."""
         batches = self._data.batcher.batches(self._data.validation) if self._data else ()
         paths = []
         for number, batch in enumerate(batches):
-            paths.append(self._scratch / f"judging-{number}.npz")
+            paths.append(self._inputs.scratch / f"validation-{number}.npz")
             if not paths[-1].exists():
                 with replacing(paths[-1]) as stream:
                     np.savez(stream, **batch)  # type: ignore[arg-type]
@@ -141,13 +134,12 @@ class Quantiser:
 
     def judge(
         self,
-        attempt: Quantisation,
+        attempt: Int8Attempt,
         out: Path,
         outputs: Iterable[Tensors] | None,
         layers: Sequence[Any] | None,
     ) -> Int8Report:
-        """`out` is the job's collected folder, `outputs` the engine's for each of `feeds` or
-        `None` if it was not run, and `layers` the inspector's."""
+        """The accuracy gate. `layers` are the engine inspector's; the rest is as for `review`."""
         self._keep_calibration(attempt, out)
         accuracy, reason = self._measure(attempt, outputs)
         has_passed = accuracy is not None and accuracy.drop <= self._budget
@@ -170,21 +162,22 @@ class Quantiser:
             **count_convolutions(layers, attempt.graph),
         )
 
-    def _attempt(self, number: int, pinned: Sequence[str]) -> Quantisation:
+    def _attempt(self, number: int, pinned: Sequence[str]) -> Int8Attempt:
         built, scales = self._built, self._calibration.scales_for(self._built)
+        name = digest_of(tuple(pinned))[:8]
+        attempt = Int8Attempt(self._inputs.graph, id=name, number=number, fp16_layers=tuple(pinned))
         # A slice between pinned layers stays pinned where a DLA rewrite has made it a convolution.
         kept = set(pinned_tensors(self._reference, find_layers(self._reference), pinned))
         if built and scales and self._tensorrt.strongly_typed:
             self._reporter.stage("quantising")
-            return Quantisation(number, tuple(pinned), to_qdq(built.graph, scales, kept))
-        fp16, int8 = [], []
+            return replace(attempt, graph=to_qdq(built.graph, scales, kept))
         if built:
             layers = find_layers(built)
-            fp16 = pinned_tensors(built, layers, kept)
+            attempt = replace(attempt, fp16_tensors=pinned_tensors(built, layers, kept))
             # Earlier versions have no way to say that a precision is only preferred.
-            if self._tensorrt.at_least(8, 2) and not self._calibration.route.for_dla:
-                int8 = wide_convolutions(built, layers, kept)
-        path = self._scratch / ("calibration.cache" if scales else "calibration.npy")
+            if self._tensorrt.at_least(8, 2) and not self._inputs.route.for_dla:
+                attempt = replace(attempt, int8_tensors=wide_convolutions(built, layers, kept))
+        path = self._inputs.scratch / ("calibration.cache" if scales else "calibration.npy")
         calibration: CalibrationInput | None = None
         if scales:
             write_atomically(path, format_cache(scales, self._tensorrt.version))
@@ -192,10 +185,7 @@ class Quantiser:
         elif self._data:
             mean, scale = self._data.batcher.write_pixels(self._data.calibration, path)
             calibration = {"pixels": f"in/{path.name}", "mean": mean, "scale": scale}
-        graph = built.graph if built else None
-        return Quantisation(
-            number, tuple(pinned), graph, {path.name: path}, calibration, fp16, int8
-        )
+        return replace(attempt, inputs={path.name: path}, calibration=calibration)
 
     def _calibrate_on_host(self) -> None:
         if self._built and self._data and not self._calibration.scales_for(self._built):
@@ -204,13 +194,13 @@ class Quantiser:
             batches = self._data.batcher.batches(self._data.calibration, self._reporter)
             self._calibration.keep(measure_scales(self._built.graph, tensors, batches))
 
-    def _keep_calibration(self, attempt: Quantisation, out: Path) -> None:
+    def _keep_calibration(self, attempt: Int8Attempt, out: Path) -> None:
         if "pixels" in (attempt.calibration or ()):
             with suppress(InputError):  # Without a sound cache, the next build calibrates.
                 self._calibration.keep(read_cache(out / "calibration.cache"))
 
     def _measure(
-        self, attempt: Quantisation, outputs: Iterable[Tensors] | None
+        self, attempt: Int8Attempt, outputs: Iterable[Tensors] | None
     ) -> tuple[Accuracy | None, str | None]:
         if not (data := self._data) or not data.validation:
             return None, "no pictures were held out to judge on; name some with --samples"
@@ -224,12 +214,3 @@ class Quantiser:
         expected = data.batcher.run(Reference(self._reference.graph), data.validation)
         accuracy = data.accuracy(data.validation, expected, actual)
         return accuracy, None if accuracy else "there is nothing to find in the judging pictures"
-
-
-def check_int8(model: Model, options: Options) -> list[str]:
-    """Raise for a cache, images or labels that a build would refuse; return its warnings."""
-    reference = model.reference()
-    if options.calib and not options.calib.is_dir():
-        read_covering_cache(options.calib, Topology(reference))
-    data = read_dataset(model, reference, options, sha256_of, SILENT)
-    return list(data.warnings) if data else []
