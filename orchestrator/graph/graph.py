@@ -18,7 +18,14 @@ from orchestrator.files import replacing
 Shape = tuple[int | None, ...]
 
 PROTOBUF_LIMIT = 2**31 - 1
-_SMALL_TENSOR_BYTES = 1024
+STANDARD_DOMAINS = ("", "ai.onnx")
+ONNX_ERRORS = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    RuntimeError,
+    ValueError,
+)
+_SMALL_TENSOR_VALUES = 256
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9  # protobuf field numbers
 
 
@@ -64,7 +71,7 @@ class Graph:
         for index in reversed(range(len(proto.graph.initializer))):
             tensor = proto.graph.initializer[index]
             is_float = tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
-            if is_float and math.prod(tensor.dims) * 4 > _SMALL_TENSOR_BYTES:
+            if is_float and math.prod(tensor.dims) > _SMALL_TENSOR_VALUES:
                 weights[tensor.name] = Weight.of(numpy_helper.to_array(tensor))
                 del proto.graph.initializer[index]
         return cls(proto, dict(reversed(weights.items())))

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from orchestrator.arrays import Array
 from orchestrator.errors import InputError
 from orchestrator.formats.caffe.network import CaffeLayer, CaffeNetwork
-from orchestrator.formats.caffe.operation import Shape, format_shape
+from orchestrator.formats.caffe.operations import Shape, format_shape
 from orchestrator.formats.protobuf import message_class
-from orchestrator.formats.ssd.evaluator import Array
 from orchestrator.graph.graph import PROTOBUF_LIMIT
 from orchestrator.text import require_file
 

@@ -12,15 +12,22 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.errors import InputError
 from orchestrator.formats.base import EngineFileName, Model, NativeSource, Route, locate
-from orchestrator.formats.caffe.conventions import PNET, Convention, convention_of
 from orchestrator.formats.caffe.native import native_prototxt
 from orchestrator.formats.caffe.network import CaffeNetwork, CaffeTensor, read_network
-from orchestrator.formats.caffe.operation import padded
+from orchestrator.formats.caffe.operations import padded
 from orchestrator.formats.caffe.routes import choose_parser
 from orchestrator.formats.prototxt import read_prototxt
 from orchestrator.heads import head_for
 from orchestrator.job_format import CaffeSource
-from orchestrator.options import MAX_TENSOR_VALUES, ModelOptions, Options, ShapeRange, Size
+from orchestrator.options import (
+    MAX_TENSOR_VALUES,
+    Layout,
+    ModelOptions,
+    Options,
+    Preprocessing,
+    ShapeRange,
+    Size,
+)
 from orchestrator.text import require_file
 
 if TYPE_CHECKING:
@@ -35,6 +42,40 @@ _TRANSPOSED_WARNING = (
     "This is the original PNet, which takes its picture transposed. Programs written for "
     "det1_relu do not transpose it, so give them an engine built from that file."
 )
+
+
+@dataclass(frozen=True)
+class Convention:
+    outputs: tuple[str, ...]
+    """In binding order."""
+    batch: int
+    preprocessing: Preprocessing
+    layout: Layout | None = None
+    engine: str | None = None
+    size: Size | None = None
+
+
+_FACES = Preprocessing(mean=127.5, scale=1 / 128)
+GOOGLENET = Convention(("prob",), 1, Preprocessing(color="bgr", mean=(104, 117, 123)), "classes")
+# PNet takes nine scales of a frame, stacked into one image.
+PNET = Convention(("prob1", "conv4-2"), 1, _FACES, engine="det1", size=Size(384, 710))
+RNET = Convention(("prob1", "conv5-2"), 256, _FACES, engine="det2")
+ONET = Convention(("prob1", "conv6-2", "conv6-3"), 64, _FACES, engine="det3")
+
+_BY_FILE = {
+    f"{convention.engine}{ending}": convention
+    for convention in (PNET, RNET, ONET)
+    for ending in ("", "_relu")
+}
+
+
+def convention_of(network: CaffeNetwork) -> Convention | None:
+    """By the network's or the file's name, provided that the outputs bear it out."""
+    is_googlenet = network.name.lower() == "googlenet"
+    convention = GOOGLENET if is_googlenet else _BY_FILE.get(network.path.stem)
+    if convention and set(convention.outputs) == {tensor.name for tensor in network.outputs}:
+        return convention
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,8 @@ swaps a deconvolution's height and width. So it gets a prototxt that leaves it n
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.formats.caffe.kinds import KINDS
-from orchestrator.formats.caffe.network import CaffeLayer, CaffeNetwork
-from orchestrator.formats.caffe.operation import padded
+from orchestrator.formats.caffe.network import KINDS, CaffeLayer, CaffeNetwork
+from orchestrator.formats.caffe.operations import padded
 
 _ENUMS = ("pool", "operation")
 

@@ -1,18 +1,27 @@
 """A prototxt as the network that Caffe would run at test time, with every shape worked out."""
 
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import suggest
-from orchestrator.formats.caffe.kinds import HARMLESS_IN_A_LAYER, kind_of, read_operation
-from orchestrator.formats.caffe.operation import Shape, format_shape
-from orchestrator.formats.caffe.shaping import MAX_RANK, read_dims
+from orchestrator.formats.caffe import operations
+from orchestrator.formats.caffe.operations import (
+    MAX_RANK,
+    Operation,
+    Shape,
+    format_shape,
+    read_dims,
+)
 from orchestrator.formats.prototxt import Block
 from orchestrator.options import MAX_BATCH, MAX_TENSOR_VALUES, Size
 
 MAX_LAYERS = 10_000
+MAX_BOTTOMS = 1000
 
 
 @dataclass(eq=False)
@@ -187,3 +196,73 @@ class _Wiring:
             )
         self._blobs[blob] = self._unread[blob] = tensor
         return tensor
+
+
+class Kind(NamedTuple):
+    parameter_block: str
+    read: Callable[[Block, list[Shape]], Operation]
+    """Takes the layer's parameter block and the shapes of its bottoms."""
+    min_bottoms: int = 1
+    max_bottoms: int = 1
+
+
+KINDS = {
+    "BatchNorm": Kind("batch_norm_param", operations.batch_norm),
+    "Concat": Kind("concat_param", operations.concat, 1, MAX_BOTTOMS),
+    "Convolution": Kind("convolution_param", operations.convolution),
+    "Crop": Kind("crop_param", operations.crop, 2, 2),
+    "Deconvolution": Kind("convolution_param", operations.deconvolution),
+    "Dropout": Kind("dropout_param", operations.unchanged),
+    "Eltwise": Kind("eltwise_param", operations.eltwise, 2, MAX_BOTTOMS),
+    "Flatten": Kind("flatten_param", operations.flatten),
+    "InnerProduct": Kind("inner_product_param", operations.inner_product),
+    "LRN": Kind("lrn_param", operations.lrn),
+    "Permute": Kind("permute_param", operations.permute),
+    "Pooling": Kind("pooling_param", operations.pooling),
+    "PReLU": Kind("prelu_param", operations.prelu),
+    "ReLU": Kind("relu_param", operations.relu),
+    "Reshape": Kind("reshape_param", operations.reshape),
+    "Scale": Kind("scale_param", operations.scale, 1, 2),
+    "Sigmoid": Kind("sigmoid_param", operations.unchanged),
+    "Slice": Kind("slice_param", operations.slice_into),
+    "Softmax": Kind("softmax_param", operations.softmax),
+}
+
+# Fields for training, or for choosing among Caffe's own kernels.
+HARMLESS_IN_A_LAYER = frozenset(
+    {"blob_share_mode", "blobs_lr", "loss_weight", "param", "propagate_down", "weight_decay"}
+    | {kind.parameter_block for kind in KINDS.values()}
+)
+_HARMLESS_PARAMETERS = frozenset(
+    {"bias_filler", "filler", "weight_filler", "engine", "force_nd_im2col"}
+    | {"dropout_ratio", "moving_average_fraction", "stable_prod_grad"}
+)
+# V1 files spell InnerProduct as INNER_PRODUCT.
+_V1_NAMES = {re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name).upper(): name for name in KINDS}
+
+
+def kind_of(layer: Block) -> str:
+    written = layer.text("type")
+    name = _V1_NAMES.get(written, written)
+    if name not in KINDS and name != "Input":
+        raise layer.error(
+            f"layer {layer.text('name')[:80]!r} has the type {name[:80]!r}, which is not supported",
+            f"Use the model's deploy prototxt. These types are supported: {', '.join(KINDS)}.",
+            "type",
+        )
+    return name
+
+
+def read_operation(name: str, layer: Block, bottoms: list[Shape], tops: int) -> Operation:
+    kind = KINDS[name]
+    if not kind.min_bottoms <= len(bottoms) <= kind.max_bottoms:
+        raise layer.error(f"this {name} cannot have {len(bottoms)} bottoms", key="bottom")
+    if tops == 0 or (tops > 1 and name != "Slice"):
+        raise layer.error(f"this {name} cannot have {tops} tops", key="top")
+    if layer.text("phase") == "TRAIN" and name in ("BatchNorm", "Dropout"):
+        raise layer.error(f"`phase: TRAIN` makes a {name} act as in training", key="phase")
+    block = layer.block(kind.parameter_block)
+    read = partial(operations.slice_into, tops=tops) if name == "Slice" else kind.read
+    operation = read(block, bottoms)
+    block.refuse_others(_HARMLESS_PARAMETERS)
+    return operation

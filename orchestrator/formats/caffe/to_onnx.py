@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.arrays import Array
 from orchestrator.formats.caffe.caffemodel import Blobs
 from orchestrator.formats.caffe.network import CaffeLayer, CaffeNetwork, CaffeTensor
-from orchestrator.formats.caffe.operation import Shape, padded
-from orchestrator.formats.ssd.evaluator import Array
+from orchestrator.formats.caffe.operations import Shape, padded
 from orchestrator.graph.builder import GraphBuilder
 from orchestrator.graph.graph import Graph, Weight
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.arrays import Array
 from orchestrator.formats.darknet.layers import DarknetNetwork, YoloLayer
-from orchestrator.formats.ssd.evaluator import Array
 from orchestrator.graph.builder import GraphBuilder
 
 OUTPUT_NAME = "detections"

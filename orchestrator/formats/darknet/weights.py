@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from orchestrator.arrays import Array
 from orchestrator.errors import InputError
 from orchestrator.formats.darknet.layers import Convolution, DarknetNetwork
-from orchestrator.formats.ssd.evaluator import Array
 from orchestrator.graph.graph import Weight
 from orchestrator.text import require_file
 

@@ -1,20 +1,21 @@
-"""A model that is already ONNX."""
+"""Loading an ONNX model, with input shapes from the file, `--shape`, `--batch` and `--size`."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.capabilities import TensorRTCapabilities
-from orchestrator.errors import Blocked, InputError
+from orchestrator.errors import Blocked, InputError, suggest
 from orchestrator.formats.base import EngineFileName, Model, Route
 from orchestrator.heads import RAW, head_for, head_of_preset
-from orchestrator.options import ModelOptions, Options
+from orchestrator.options import MAX_TENSOR_VALUES, ModelOptions, Options, ShapeRange
 
 if TYPE_CHECKING:
-    from orchestrator.graph.graph import Graph
+    from orchestrator.graph.graph import Graph, TensorSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,6 @@ class OnnxModel(Model):
 
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
-    from orchestrator.formats.onnx.shapes import input_ranges
     from orchestrator.graph.passes.folding import fix_shapes
     from orchestrator.graph.reading import read_onnx
     from orchestrator.graph.topology import reordered_outputs
@@ -114,3 +114,67 @@ def _after_last_layers(graph: Graph) -> frozenset[str]:
             if node.op_type != "Shape":
                 wanted.update(node.input)
     return frozenset(decode)
+
+
+def input_ranges(
+    inputs: list[TensorSpec], options: ModelOptions, *, channels_last: bool
+) -> dict[str, ShapeRange]:
+    """A range for every input; a static one has equal ends. A dynamic batch defaults to 1."""
+    names = [spec.name for spec in inputs]
+    for name in options.shape:
+        if name not in names:
+            raise InputError(f"The model has no input {name!r}.", suggest(name, names))
+    if (options.size or options.batch) and options.shape.keys() == set(names):
+        raise InputError(
+            "--shape settles every input, so --size and --batch would do nothing.",
+            "Leave them out.",
+        )
+    if options.size and not any(len(spec.shape) == 4 for spec in inputs):
+        raise InputError("--size needs an input with four dimensions.", "Use --shape.")
+    filled = {
+        s.name: _fill(s, options, channels_last) for s in inputs if s.name not in options.shape
+    }
+    if unsettled := [spec for spec in inputs if 0 in filled.get(spec.name, ())]:
+        first = unsettled[0]
+        flags = " ".join(f"--shape {spec.name}=MIN:OPT:MAX" for spec in unsettled)
+        size_hint = ", or --size WxH" if len(first.shape) == 4 else ""
+        raise InputError(
+            f"The input {first.name!r} has the dynamic shape {_written(first)}.",
+            f"Give a range or one shape for each such input: {flags}{size_hint}.",
+        )
+    ranges = {name: ShapeRange(*[shape] * 3) for name, shape in filled.items()} | options.shape
+    return {spec.name: _checked(spec, ranges[spec.name]) for spec in inputs}
+
+
+def _fill(spec: TensorSpec, options: ModelOptions, channels_last: bool) -> tuple[int, ...]:
+    """0 stands for a size that nothing settles."""
+    shape = [size or 0 for size in spec.shape]
+    if shape:
+        shape[0] = options.batch or shape[0] or 1
+    if options.size and len(shape) == 4:
+        first = 1 if channels_last else 2
+        shape[first : first + 2] = options.size.height, options.size.width
+    return tuple(shape)
+
+
+def _checked(spec: TensorSpec, asked: ShapeRange) -> ShapeRange:
+    for shape in asked:
+        if len(shape) != len(spec.shape) or any(
+            fixed not in (None, size) for fixed, size in zip(spec.shape, shape, strict=True)
+        ):
+            raise InputError(
+                f"The file fixes the input {spec.name!r} at {_written(spec)}, "
+                f"so it cannot be {'x'.join(map(str, shape))}.",
+                "Export the model at that shape, or with dynamic axes.",
+            )
+    if math.prod(asked.max) > MAX_TENSOR_VALUES:
+        raise InputError(
+            f"The input {spec.name!r} would be {'x'.join(map(str, asked.max))}, "
+            "more than TensorRT can hold.",
+            "Use a smaller shape or batch.",
+        )
+    return asked
+
+
+def _written(spec: TensorSpec) -> str:
+    return "x".join(str(size or "?") for size in spec.shape)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.formats.ssd.evaluator import Array
+from orchestrator.arrays import Array
 from orchestrator.formats.ssd.pipeline_config import AnchorRecipe
 from orchestrator.options import Size
 

@@ -5,16 +5,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from orchestrator.arrays import Array
 from orchestrator.errors import InputError
-from orchestrator.formats.ssd import postprocessor
+from orchestrator.formats.ssd import graph_settings
 from orchestrator.formats.ssd.anchors import FeatureMap, anchors_differ, generate_anchors
-from orchestrator.formats.ssd.evaluator import Array, Evaluator
-from orchestrator.formats.ssd.frozen_graph import FrozenGraph
+from orchestrator.formats.ssd.evaluator import Evaluator
+from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Outline
 from orchestrator.formats.ssd.layers import SsdLayer, read_layers
-from orchestrator.formats.ssd.outline import Outline
-from orchestrator.formats.ssd.pipeline_config import PipelineConfig
-from orchestrator.formats.ssd.postprocessing import BoxScales, Scoring, Suppression, tidy
-from orchestrator.formats.ssd.preprocessor import Preprocessor, read_preprocessor
+from orchestrator.formats.ssd.pipeline_config import (
+    BoxScales,
+    PipelineConfig,
+    Scoring,
+    Suppression,
+    tidy,
+)
 from orchestrator.options import Size
 
 T = TypeVar("T")
@@ -24,7 +28,7 @@ T = TypeVar("T")
 class Detector:
     outline: Outline
     size: Size
-    preprocessor: Preprocessor
+    preprocessor: graph_settings.Preprocessor
     layers: dict[str, SsdLayer]
     maps: tuple[FeatureMap, ...]
     classes: int
@@ -70,17 +74,17 @@ def read_detector(
     graph: FrozenGraph, outline: Outline, config: PipelineConfig, wanted_size: Size | None
 ) -> Detector:
     sources = _Sources(graph, config)
-    preprocessor = read_preprocessor(graph, outline.image)
+    preprocessor = graph_settings.read_preprocessor(graph, outline.image)
     size = sources.size(preprocessor.size, wanted_size)
     layers = read_layers(graph, outline, size)
     tensors = _blank_tensors(graph, outline, layers)
     logits = tensors[outline.classes.joined]
     maps = _feature_maps(graph, outline, layers, logits)
     classes = logits.shape[-1]
-    anchors, box_scales = postprocessor.read_box_coding(graph, outline, tensors) or (None, None)
-    scoring = postprocessor.read_scoring(graph, outline, logits)
+    anchors, box_scales = graph_settings.read_box_coding(graph, outline, tensors) or (None, None)
+    scoring = graph_settings.read_scoring(graph, outline, logits)
     # NMS is chosen at export, and published configs often differ from their graphs on it.
-    suppression = postprocessor.read_suppression(graph, classes) or config.suppression
+    suppression = graph_settings.read_suppression(graph, classes) or config.suppression
     return Detector(
         outline,
         size,
@@ -92,7 +96,7 @@ def read_detector(
         sources.agreed("box scales", box_scales, config.box_scales),
         sources.agreed("score function", scoring, config.scoring),
         sources.required("NMS settings", suppression),
-        postprocessor.read_input_order(graph, outline),
+        graph_settings.read_input_order(graph, outline),
     )
 
 

@@ -5,11 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from orchestrator.arrays import Array
 from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Node
-
-Array = NDArray[Any]
 
 MAX_TENSOR_VALUES = 1 << 25
 MAX_TOTAL_VALUES = 1 << 28

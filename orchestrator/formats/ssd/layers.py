@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.formats.ssd.evaluator import Array, Evaluator
-from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Node
-from orchestrator.formats.ssd.outline import Outline
+from orchestrator.arrays import Array
+from orchestrator.formats.ssd.evaluator import Evaluator
+from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Node, Outline
 from orchestrator.formats.ssd.schema import Value
 from orchestrator.options import MAX_SIDE, Size
 

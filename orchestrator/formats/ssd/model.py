@@ -15,11 +15,10 @@ from orchestrator.heads import head_for
 from orchestrator.options import ModelOptions, Options, Preprocessing, Size
 
 if TYPE_CHECKING:
-    from orchestrator.formats.ssd.convert import Ending
     from orchestrator.formats.ssd.detector import Detector
-    from orchestrator.formats.ssd.frozen_graph import FrozenGraph
-    from orchestrator.formats.ssd.outline import Outline
+    from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Outline
     from orchestrator.formats.ssd.pipeline_config import PipelineConfig
+    from orchestrator.formats.ssd.to_onnx import Ending
     from orchestrator.graph.graph import Graph
 
 NAMES = (
@@ -88,7 +87,7 @@ class SsdModel(Model):
         return self.detector.describe()
 
     def _to_graph(self, opset: int, ending: Ending) -> Graph:
-        from orchestrator.formats.ssd.convert import to_graph
+        from orchestrator.formats.ssd.to_onnx import to_graph
 
         return to_graph(self.detector, self.name, opset, "raw" if self.raw_outputs else ending)
 
@@ -127,8 +126,7 @@ def _builds_nms(tensorrt: TensorRTCapabilities) -> bool:
 
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
-    from orchestrator.formats.ssd.frozen_graph import read_graph
-    from orchestrator.formats.ssd.outline import find_outline
+    from orchestrator.formats.ssd.frozen_graph import find_outline, read_graph
     from orchestrator.formats.ssd.pipeline_config import PipelineConfig, find_config, read_config
 
     _refuse_foreign_options(path, options)

@@ -8,8 +8,7 @@ import numpy as np
 from orchestrator.formats.base import NativeSource, Route
 from orchestrator.formats.ssd.anchors import anchors_differ, generate_anchors
 from orchestrator.formats.ssd.detector import Detector
-from orchestrator.formats.ssd.pipeline_config import AnchorRecipe, spread_scales
-from orchestrator.formats.ssd.postprocessing import Scoring
+from orchestrator.formats.ssd.pipeline_config import AnchorRecipe, Scoring, spread_scales
 from orchestrator.job_format import UffSource, UffSpec
 from orchestrator.options import Size
 

@@ -1,21 +1,17 @@
-"""Reading the pipeline config that an SSD was trained with."""
+"""An SSD's settings, and reading them from the pipeline config that it was trained with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from orchestrator.errors import InputError
 from orchestrator.formats.prototxt import Block, read_prototxt
-from orchestrator.formats.ssd.postprocessing import (
-    BoxScales,
-    ScoreFunction,
-    Scoring,
-    Suppression,
-    tidy,
-)
 from orchestrator.options import MAX_SIDE, Size
 
+ScoreFunction = Literal["identity", "sigmoid", "softmax"]
+
+MAX_DETECTIONS = 3840  # TensorRT's limit for TopK, which is under that of its NMS plugins.
 MAX_FEATURE_MAPS = 32
 
 _SCORE_FUNCTIONS: dict[str, ScoreFunction] = {
@@ -26,6 +22,62 @@ _SCORE_FUNCTIONS: dict[str, ScoreFunction] = {
 
 T = TypeVar("T")
 _Pairs = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class BoxScales:
+    """What the predicted offsets are divided by."""
+
+    y: float
+    x: float
+    height: float
+    width: float
+
+    def __post_init__(self) -> None:
+        if not all(1e-3 <= scale <= 1e3 for scale in (self.y, self.x, self.height, self.width)):
+            raise ValueError("each scale of the box coder must be from 0.001 to 1000")
+
+    def __str__(self) -> str:
+        return f"y {self.y:g}, x {self.x:g}, height {self.height:g}, width {self.width:g}"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    function: ScoreFunction
+    logit_scale: float = 1.0
+    """What the logits are first divided by."""
+    with_background: bool = True
+    """Whether the function sees the background's logit. The 2017 exporter drops it first."""
+
+    def __post_init__(self) -> None:
+        if not 1e-3 <= self.logit_scale <= 1e3:
+            raise ValueError("the logit scale must be from 0.001 to 1000")
+
+    def __str__(self) -> str:
+        scale = f" of logits / {self.logit_scale:g}" if self.logit_scale != 1 else ""
+        return self.function + scale
+
+
+@dataclass(frozen=True)
+class Suppression:
+    """The settings of non-maximum suppression."""
+
+    score_threshold: float
+    iou_threshold: float
+    max_detections: int
+    clips_first: bool = True
+    """Whether boxes are clipped to the image before they are compared, or only afterwards."""
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.score_threshold < 1e6 and 0 < self.iou_threshold <= 1):
+            raise ValueError("NMS needs a score threshold from 0, and an IoU above 0 and up to 1")
+        if not 0 < self.max_detections <= MAX_DETECTIONS:
+            raise ValueError(f"max_total_detections must be from 1 to {MAX_DETECTIONS}")
+
+
+def tidy(value: float) -> float:
+    """The number that someone wrote, without the noise of float32."""
+    return float(f"{value:.5g}")
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,8 @@ from onnx import defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from orchestrator.errors import InputError
-from orchestrator.graph.graph import Graph, copy_of
+from orchestrator.graph.graph import ONNX_ERRORS, Graph, copy_of
 from orchestrator.graph.topology import attributes_of
-from orchestrator.graph.validation import ONNX_ERRORS
 
 _MAX_FOLDED_VALUES = 4096
 

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.capabilities import capabilities_of
 from orchestrator.data.preprocessing import load_image, normalise
-from orchestrator.formats.ssd.network import add_network
+from orchestrator.formats.ssd.to_onnx import add_network
 from orchestrator.graph.builder import GraphBuilder
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.graph.passes.fp16 import to_fp16

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
 from orchestrator.formats.ssd.anchors import FeatureMap, generate_anchors
-from orchestrator.formats.ssd.pipeline_config import AnchorRecipe, read_config
-from orchestrator.formats.ssd.postprocessing import BoxScales, Scoring
+from orchestrator.formats.ssd.pipeline_config import AnchorRecipe, BoxScales, Scoring, read_config
 from orchestrator.graph.reference import Reference
 from orchestrator.options import Size
 from tests.support.data import needs_data
