@@ -1,4 +1,4 @@
-"""The graphs that one exact TensorRT can read."""
+"""What each TensorRT version supports: its opsets, and whether it is strongly typed."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -46,7 +46,7 @@ def _from_row(row: dict[str, Any], version: Version) -> TensorRTCapabilities:
 
 
 def capabilities_of(tensorrt: str, *, rtx: bool = False) -> TensorRTCapabilities:
-    """The dialect of an exact version, such as `8.2.1`."""
+    """The capabilities of an exact version, such as `8.2.1`."""
     version = parse_version(tensorrt)
     if rtx:
         return _from_row(_table()["rtx"], version)
@@ -60,7 +60,7 @@ def capabilities_of(tensorrt: str, *, rtx: bool = False) -> TensorRTCapabilities
 
 
 def oldest_capabilities(generation: Generation) -> TensorRTCapabilities:
-    """The dialect that every release of a generation reads."""
+    """The capabilities of a generation's first version, which its later versions share."""
     rows = [*_table()["versions"], _table()["rtx"]]
     row = next(row for row in rows if row["generation"] == generation)
     return _from_row(row, parse_version(row["since"]))

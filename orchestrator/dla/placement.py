@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.values import Record
 
+if TYPE_CHECKING:
+    from orchestrator.graph.graph import Graph
+
 _PREFIX = re.compile(
     r"(\s*(\[(\d[\d/:-]+|[EWIV]|TRT|TensorRT)\]:?|(INTERNAL_)?ERROR:|WARNING:|INFO:|VERBOSE:))*\s*"
 )
@@ -18,7 +21,7 @@ _TAGGED = re.compile(r"\[(?P<device>Dla|Gpu)Layer\] ([A-Z_]+: )?(?P<layer>.+?),?
 _GROUP = re.compile(r"\{[^{}]*\}")
 _SEPARATORS = re.compile(r" \+ | \|\| |, |\.\.\.")
 _EXPLANATION = re.compile(r"(?P<layer>.+?): (?P<why>.*DLA.*?)\.?$")
-_VERDICTS = [
+_FALLBACK_MESSAGES = [
     re.compile(pattern)
     for pattern in (
         r"Default DLA is enabled but layer (?P<layer>.+) is (?P<why>not \w+ on DLA), falling back",
@@ -29,8 +32,6 @@ _VERDICTS = [
     )
 ]
 _DYNAMIC = re.compile(r"DLA Layer (?P<layer>.+) (?P<why>does not support dynamic shapes)")
-if TYPE_CHECKING:
-    from orchestrator.graph.graph import Graph
 
 HEAVY_SHARE = 0.8
 """Fallback is heavy when the DLA has a smaller share of the convolutions than this..."""
@@ -67,10 +68,12 @@ def read_log(lines: Sequence[str]) -> PlacementLog:
         elif tagged := _TAGGED.match(line):
             log.has_report = True
             (log.subgraphs if tagged["device"] == "Dla" else log.gpu_layers).append(tagged["layer"])
-        elif verdict := next(filter(None, (each.match(line) for each in _VERDICTS)), None):
-            kind = verdict.groupdict().get("kind")
-            why = f"{kind}: {verdict['why']}" if kind else verdict["why"]
-            log.reasons.setdefault(verdict["layer"], explanations.get(verdict["layer"], why))
+        elif fallback := next(
+            filter(None, (each.match(line) for each in _FALLBACK_MESSAGES)), None
+        ):
+            kind = fallback.groupdict().get("kind")
+            why = f"{kind}: {fallback['why']}" if kind else fallback["why"]
+            log.reasons.setdefault(fallback["layer"], explanations.get(fallback["layer"], why))
         elif listing == "DLA":
             log.subgraphs += _GROUP.findall(line)
         elif listing == "GPU" and line.endswith(","):
@@ -173,7 +176,7 @@ def read_placement(
 def placement_of(
     source: Source, spans: Sequence[str], kinds: dict[str, str], reasons: dict[str, str]
 ) -> Placement:
-    """From each layer's operator, and the reasons of those that are on the GPU."""
+    """`kinds` has each layer's operator, and `reasons` says why a layer is on the GPU."""
     convolutions = [name for name, kind in kinds.items() if "Conv" in kind]
     return Placement(
         source=source,
@@ -195,7 +198,7 @@ def _members(subgraph: str) -> list[str]:
 def _place_nodes(
     source: Source, spans: list[str], members: list[list[str]], log: PlacementLog, graph: Graph
 ) -> Placement | None:
-    """Count in the graph's own nodes, if TensorRT's names for the layers are theirs."""
+    """Count the graph's nodes on each device, if TensorRT's layer names match the nodes'."""
     from orchestrator.graph.topology import Topology, label_of
 
     topology = Topology(graph)

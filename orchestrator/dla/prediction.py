@@ -1,16 +1,16 @@
-"""Foreseeing DLA placement with no board."""
+"""Predicting DLA placement without a board."""
 
 from collections import defaultdict
 
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.dla.placement import Placement, placement_of
-from orchestrator.dla.rules import Chip, max_subgraphs, obstacle
+from orchestrator.dla.rules import Chip, fallback_reason, max_subgraphs
 from orchestrator.graph.graph import Graph
 from orchestrator.graph.topology import Topology, label_of
 
 
 def predict_placement(graph: Graph, chip: Chip, tensorrt: TensorRTCapabilities) -> Placement:
-    """What the documented rules give. The DLA's compiler also refuses layers for lack of memory."""
+    """Apply the documented rules. The DLA's compiler also refuses layers for lack of memory."""
     topology = Topology(graph)
     kinds, reasons = {}, {}
     # DLA layers can share a subgraph if no path between them goes through the GPU, so they are
@@ -21,7 +21,7 @@ def predict_placement(graph: Graph, chip: Chip, tensorrt: TensorRTCapabilities) 
     for node in topology.nodes:
         if not topology.activations.intersection(node.output):
             continue
-        name, reason = label_of(node), obstacle(node, topology, chip, tensorrt)
+        name, reason = label_of(node), fallback_reason(node, topology, chip, tensorrt)
         kinds[name] = node.op_type
         count = max(returns[s] + (bool(reason) and s in on_dla) for s in topology.sources(node))
         returns |= dict.fromkeys(node.output, count)

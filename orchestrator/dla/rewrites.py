@@ -36,7 +36,7 @@ def rewrite_for_dla(graph: Graph, tensorrt: TensorRTCapabilities) -> Graph:
         "Conv": rewriter.absorb_slice,
     }
     if not tensorrt.at_least(*RULES["LeakyRelu"].since):
-        rewrites["LeakyRelu"] = rewriter.spell_out_leaky_relu
+        rewrites["LeakyRelu"] = rewriter.expand_leaky_relu
     nodes = []
     for node in rewriter.topology.nodes:
         rewrite = rewrites.get(node.op_type)
@@ -134,12 +134,12 @@ class _Rewriter:
         kernel = self.topology.constants[node.input[1]]
         shape = (kernel.shape[0], self._channels(source), 1, 1)
         widened = NodeProto.FromString(node.SerializeToString())
-        weights = Weight(shape, partial(_spread, kernel, channels, shape))
+        weights = Weight(shape, partial(_widen_kernel, kernel, channels, shape))
         widened.input[:2] = source, self._weight(node.output[0], "kernel", weights)
         return [widened]
 
-    def spell_out_leaky_relu(self, node: NodeProto) -> Nodes | None:
-        """max(x, slope * x). A batch norm is the product that old parsers make a Scale layer."""
+    def expand_leaky_relu(self, node: NodeProto) -> Nodes | None:
+        """max(x, slope * x). The product is a batch norm, which old parsers make a Scale layer."""
         source, output = node.input[0], node.output[0]
         if not 0 <= (slope := attributes_of(node).get("alpha", 0.01)) <= 1:
             return None
@@ -163,7 +163,7 @@ class _Rewriter:
             return []
         shape = (len(channels), self._channels(source), 1, 1)
         identity = Weight.of(np.eye(len(channels), dtype=np.float32)[..., None, None])
-        weights = Weight(shape, partial(_spread, identity, channels, shape))
+        weights = Weight(shape, partial(_widen_kernel, identity, channels, shape))
         kernel = self._weight(output, "kernel", weights)
         return [_node("Conv", [source, kernel], output, kernel_shape=[1, 1])]
 
@@ -188,7 +188,7 @@ def _node(op: str, inputs: list[str], output: str, **attributes: Any) -> NodePro
     return helper.make_node(op, inputs, [output], output, **attributes)
 
 
-def _spread(kernel: Weight, channels: range, shape: tuple[int, ...]) -> Array:
+def _widen_kernel(kernel: Weight, channels: range, shape: tuple[int, ...]) -> Array:
     values = np.zeros(shape, np.float32)
     values[:, channels] = kernel.read()
     return values

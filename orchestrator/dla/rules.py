@@ -1,6 +1,6 @@
 """Which ONNX nodes a Jetson's DLA takes from TensorRT.
 
-The limits, and most first versions, are those that each release's NvInfer.h documents. The rest
+The limits, and most first versions, are those that each TensorRT's NvInfer.h documents. The rest
 follow NVIDIA's Deep-Learning-Accelerator-SW (operators/README.md) and TensorRT's guide.
 """
 
@@ -32,8 +32,8 @@ class Rule:
 
 
 def _convolution(node: NodeProto, topology: Topology) -> str | None:
-    if not topology.is_weighted(node):
-        return "needs constant weights"
+    if problem := _constant_weights(node, topology):
+        return problem
     kernel = topology.constants[node.input[1]].shape[2:]
     if max(attributes_of(node).get("pads", [0])) >= max(kernel, default=1):
         return "needs less padding than its kernel"
@@ -96,7 +96,7 @@ def max_subgraphs(tensorrt: TensorRTCapabilities) -> int:
     return 16 if tensorrt.at_least(8) else 8
 
 
-def obstacle(
+def fallback_reason(
     node: NodeProto, topology: Topology, chip: Chip, tensorrt: TensorRTCapabilities
 ) -> str | None:
     """Why the node cannot run on the DLA, or `None` if it can."""

@@ -1,4 +1,4 @@
-"""What every model format offers. Nothing here reads weights until a graph is asked for."""
+"""The interface of a model format. Nothing here reads weights until a graph is asked for."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Format:
 
 @dataclass(frozen=True)
 class Route:
-    """How a model reaches one TensorRT."""
+    """Which parser, decode and plugins a model is built with on one TensorRT version."""
 
     name: RouteName
     tensorrt: TensorRTCapabilities
@@ -99,6 +99,7 @@ class Model(ABC):
     """One network that becomes one engine."""
 
     format: ClassVar[str]
+    reference_opset: ClassVar[int] = 13
 
     name: str
     files: dict[str, Path]
@@ -118,7 +119,7 @@ class Model(ABC):
 
     @abstractmethod
     def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
-        """Choose the way to that TensorRT, cheaply, or raise `Blocked`."""
+        """Choose the route for that TensorRT without converting the model, or raise `Blocked`."""
 
     @abstractmethod
     def graph(self, route: Route) -> Graph:
@@ -137,7 +138,7 @@ class Model(ABC):
         return {}
 
     def batcher(self, graph: Graph) -> Batcher:
-        """What feeds image files to `graph`, one of this model's graphs."""
+        """Make the `Batcher` that feeds image files to `graph`, one of this model's graphs."""
         from orchestrator.data.batches import Batcher
 
         spec, *others = graph.inputs
@@ -163,7 +164,7 @@ class Model(ABC):
 
 
 def locate(name: str, folders: Sequence[Path], file_names: Sequence[str]) -> Path:
-    """The first of the files, in a subfolder named after the model or in a folder itself."""
+    """Find the first of the files, in a subfolder named after the model or in a folder itself."""
     places = [place for folder in folders for place in (folder / name, folder)]
     for path in (place / file_name for place in places for file_name in file_names):
         if path.is_file():

@@ -8,7 +8,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 
 
 def message_class(messages: dict[str, dict[str, tuple[int, str]]], root: str) -> Any:
-    """From `{message: {field: (number, type)}}`, where a type in brackets repeats."""
+    """Make the class `root` from `{message: {field: (number, type)}}`. `[type]` is repeated."""
     file = descriptor_pb2.FileDescriptorProto(name=f"{root}.proto", syntax="proto3")
     for message_name, fields in messages.items():
         message = file.message_type.add(name=message_name)

@@ -1,4 +1,4 @@
-"""Protobuf's text format, read so that every field remembers its line."""
+"""A parser for protobuf's text format that keeps each field's line number."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.text import read_text
@@ -26,6 +26,8 @@ _INTEGER = re.compile(r"-?(0|[1-9]\d{0,8})")
 _CLOSERS = {"{": "}", "<": ">"}
 _TRUE, _FALSE = ("true", "True", "t", "1"), ("false", "False", "f", "0")
 
+T = TypeVar("T")
+
 
 class Token(NamedTuple):
     kind: str
@@ -38,7 +40,7 @@ class Token(NamedTuple):
 
 @dataclass
 class Block:
-    """The fields between two braces. It notes which were asked for, to refuse the others."""
+    """The fields between two braces. It records which are read, for `refuse_others`."""
 
     path: Path
     line: int
@@ -54,11 +56,7 @@ class Block:
         return _error(self.path, line, cause, remedy)
 
     def blocks(self, key: str) -> list[Block]:
-        values = self.fields[key] if key in self else []
-        blocks = [value for value in values if isinstance(value, Block)]
-        if len(blocks) != len(values):
-            raise self.error(f"`{key}` must be a block in braces", key=key)
-        return blocks
+        return self._values(key, Block, "a block in braces")
 
     def block(self, key: str) -> Block:
         """The one block of that name, or an empty one."""
@@ -113,18 +111,21 @@ class Block:
         raise self.error(f"`{key}` cannot be {value[:40]!r}", suggest(value[:40], names), key)
 
     def refuse_others(self, harmless: Collection[str] = ()) -> None:
-        """A field that nothing asked for may change the maths, so it is never skipped."""
+        """Raise for a field that nothing has read, since ignoring it may change the maths."""
         for key in self.fields:
             if key not in self._asked and key not in harmless:
                 remedy = suggest(key[:40], self._asked) if self._asked else "Remove it."
                 raise self.error(f"the parameter `{key[:40]}` is not supported here", remedy, key)
 
     def _tokens(self, key: str) -> list[Token]:
+        return self._values(key, Token, "a value, not a block")
+
+    def _values(self, key: str, kind: type[T], wanted: str) -> list[T]:
         values = self.fields[key] if key in self else []
-        tokens = [value for value in values if isinstance(value, Token)]
-        if len(tokens) != len(values):
-            raise self.error(f"`{key}` must be a value, not a block", key=key)
-        return tokens
+        matching: list[T] = [value for value in values if isinstance(value, kind)]
+        if len(matching) != len(values):
+            raise self.error(f"`{key}` must be {wanted}", key=key)
+        return matching
 
     def _number(self, key: str, token: Token) -> float:
         try:
@@ -165,9 +166,8 @@ class _Parser:
             if self._next.kind != "word":
                 raise self._expected("a field's name")
             name = self._take()
-            block.fields.setdefault(name.text, []).extend(self._values(name, depth))
-            if not block.fields[name.text]:
-                del block.fields[name.text]
+            if values := self._values(name, depth):
+                block.fields.setdefault(name.text, []).extend(values)
             self._accept(",", ";")
         return block
 

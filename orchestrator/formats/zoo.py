@@ -1,4 +1,4 @@
-"""The well-known models that `fetch` knows, and downloading them: resumably, and hashed."""
+"""The catalog of `fetch`, and resumable downloads that are checked against a SHA-256."""
 
 import re
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class FetchedFile:
 def download(
     entry: CatalogEntry, folder: Path, mirror: str | None, reporter: Reporter
 ) -> list[FetchedFile]:
-    """Fetch what `folder` lacks. A mirror holds the files at the same paths as the folder."""
+    """Fetch what `folder` lacks. A mirror has the files at the same paths as the folder."""
     if mirror and not mirror.lower().startswith(("http://", "https://")):
         raise InputError("--from is not a web address.", "Start it with https:// or http://.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -86,7 +86,7 @@ def _fetch(file: CatalogFile, url: str, folder: Path, reporter: Reporter) -> Fet
     if expected not in (None, digest := sha256_of(partial)):
         partial.unlink()
         raise BuildFailed(
-            f"{_shown(url)} has the SHA-256 {digest}, not {expected}.",
+            f"{_redacted(url)} has the SHA-256 {digest}, not {expected}.",
             f"Try again. If the file has rightly changed, delete {record}.",
         )
     write_atomically(record, f"{digest}  {path.name}\n")
@@ -106,7 +106,7 @@ def _receive(url: str, partial: Path, size: int, reporter: Reporter) -> None:
         with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as reply:
             if not reply.ok:
                 raise Unreachable(
-                    f"{_shown(url)} answered {reply.status_code} {reply.reason}.",
+                    f"{_redacted(url)} answered {reply.status_code} {reply.reason}.",
                     "Try again later, or name a mirror with --from.",
                 )
             have = have if reply.status_code == requests.codes.partial_content else 0
@@ -118,20 +118,20 @@ def _receive(url: str, partial: Path, size: int, reporter: Reporter) -> None:
                         break
     except requests.RequestException as error:
         raise Unreachable(
-            f"The download of {_shown(url)} stopped at {have:,} of {size:,} bytes "
+            f"The download of {_redacted(url)} stopped at {have:,} of {size:,} bytes "
             f"({type(error).__name__}).",
             "Check the connection, and run the command again to resume.",
         ) from error
     if have != size:
         partial.unlink()
         raise BuildFailed(
-            f"{_shown(url)} sent {'more than' if have > size else f'{have:,} bytes, not'} "
+            f"{_redacted(url)} sent {'more than' if have > size else f'{have:,} bytes, not'} "
             f"the published {size:,} bytes.",
             "A proxy or a login page may be in the way. A mirror can be named with --from.",
         )
 
 
-def _shown(url: str) -> str:
+def _redacted(url: str) -> str:
     """The address without a password or token."""
     parts = urlsplit(url)
     return parts._replace(netloc=re.sub(".*@", "", parts.netloc), query="").geturl()

@@ -1,7 +1,8 @@
-"""Writing ONNX nodes without caring which opset moved an attribute into an input."""
+"""Writing ONNX nodes at any opset: for a new graph, or to replace nodes of an existing one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from orchestrator.graph.graph import Graph, Weight
+from orchestrator.arrays import Array
+from orchestrator.graph.graph import STANDARD_DOMAINS, Graph, Shape, Weight, copy_of
+from orchestrator.graph.topology import Topology
 from orchestrator.version import __version__
-
-REFERENCE_OPSET = 13
 
 
 class GraphBuilder:
@@ -107,3 +108,33 @@ class GraphBuilder:
 def _value_info(name: str, shape: Sequence[int | str], dtype: DTypeLike) -> onnx.ValueInfoProto:
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, element, list(shape))
+
+
+Rewrite = Callable[[Graph, GraphBuilder, onnx.NodeProto, Shape], None]
+"""Adds a node's replacements, given its first input's shape. If it adds none, the node stays."""
+
+
+def rewrite_nodes(graph: Graph, op: str, rewrite: Rewrite) -> Graph:
+    if not any(node.op_type == op for node in graph.proto.graph.node):
+        return graph
+    shapes = Topology(graph).shapes
+    model, fp32_tensors = copy_of(graph.proto), set(graph.fp32_tensors)
+    del model.graph.node[:]
+    for node in graph.proto.graph.node:
+        if node.op_type != op or node.domain not in STANDARD_DOMAINS or not node.input:
+            model.graph.node.append(node)
+            continue
+        builder = GraphBuilder(op, graph.opset)
+        rewrite(graph, builder, node, shapes.get(node.input[0], ()))
+        part = builder.finish()
+        model.graph.node.extend(part.proto.graph.node or [node])
+        model.graph.initializer.extend(part.proto.graph.initializer)
+        fp32_tensors |= part.fp32_tensors
+    return replace(graph, proto=model, fp32_tensors=frozenset(fp32_tensors))
+
+
+def constant_of(graph: Graph, name: str) -> Array | None:
+    if name in graph.weights:
+        return graph.weights[name].read()
+    tensor = next((t for t in graph.proto.graph.initializer if t.name == name), None)
+    return None if tensor is None else numpy_helper.to_array(tensor)

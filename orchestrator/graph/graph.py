@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -67,14 +67,11 @@ class Graph:
     @classmethod
     def from_proto(cls, proto: onnx.ModelProto) -> Graph:
         """Take over a whole model, moving its large float tensors into `weights`."""
-        weights = {}
-        for index in reversed(range(len(proto.graph.initializer))):
-            tensor = proto.graph.initializer[index]
-            is_float = tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
-            if is_float and math.prod(tensor.dims) > _SMALL_TENSOR_VALUES:
-                weights[tensor.name] = Weight.of(numpy_helper.to_array(tensor))
-                del proto.graph.initializer[index]
-        return cls(proto, dict(reversed(weights.items())))
+        tensors = proto.graph.initializer
+        large = filter(is_large_float, tensors)
+        weights = {tensor.name: Weight.of(numpy_helper.to_array(tensor)) for tensor in large}
+        set_items(tensors, [tensor for tensor in tensors if tensor.name not in weights])
+        return cls(proto, weights)
 
     @property
     def opset(self) -> int:
@@ -96,7 +93,7 @@ class Graph:
             model.graph.initializer.append(numpy_helper.from_array(weight.read(), name))
         return model
 
-    def outline(self) -> onnx.ModelProto:
+    def without_weights(self) -> onnx.ModelProto:
         """The model with its weights as inputs, which is all that shape inference needs."""
         model = copy_of(self.proto)
         declared = {value.name for value in model.graph.input}
@@ -107,8 +104,15 @@ class Graph:
         )
         return model
 
+    def infer_values(self, *, data_prop: bool = False) -> list[onnx.ValueInfoProto]:
+        """The type and shape of each tensor, as far as ONNX can infer them."""
+        inferred = onnx.shape_inference.infer_shapes(
+            self.without_weights(), data_prop=data_prop
+        ).graph
+        return [*inferred.input, *inferred.value_info, *inferred.output]
+
     def save(self, path: Path, *, limit: int = PROTOBUF_LIMIT) -> list[Path]:
-        """Write the model, and return its files: a second holds weights past protobuf's limit."""
+        """Write the model and return its files. Past protobuf's limit, weights get their own."""
         headers = {name: _initializer_header(name, w) for name, w in self.weights.items()}
         weight_bytes = sum(len(headers[name]) + w.size_bytes for name, w in self.weights.items())
         if self.proto.ByteSize() + weight_bytes + 16 > limit:
@@ -149,8 +153,19 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
+def set_items(repeated: Any, items: Sequence[Any]) -> None:
+    """Replace the contents of a repeated protobuf field, which cannot be assigned to."""
+    del repeated[:]
+    repeated.extend(items)
+
+
+def is_large_float(tensor: onnx.TensorProto) -> bool:
+    is_float = tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+    return is_float and math.prod(tensor.dims) > _SMALL_TENSOR_VALUES
+
+
 def opset_of(model: onnx.ModelProto) -> int:
-    return next((i.version for i in model.opset_import if i.domain in ("", "ai.onnx")), 0)
+    return next((i.version for i in model.opset_import if i.domain in STANDARD_DOMAINS), 0)
 
 
 def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:

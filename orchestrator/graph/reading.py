@@ -24,18 +24,19 @@ from orchestrator.graph.graph import (
     Graph,
     Weight,
     copy_of,
+    is_large_float,
     opset_of,
+    set_items,
 )
 from orchestrator.text import require_file
 
 MAX_NODES = 1_000_000
 _MAX_OPSET = 1000
-_SMALL_TENSOR_VALUES = 256
 _EXPORT_AGAIN = "Check that the download is whole, or export the model again."
 
 
 def read_onnx(path: Path) -> tuple[Graph, dict[str, Path]]:
-    """A sound graph, and its file and external data by role."""
+    """Return the validated graph, and the paths of its file and external data by role."""
     model = _parse(path)
     _hoist_constants(model.graph)
     _bypass_aliases(model.graph)
@@ -43,22 +44,18 @@ def read_onnx(path: Path) -> tuple[Graph, dict[str, Path]]:
     for tensor in filter(_is_external, _tensors(model.graph)):
         files[f"data {_external(tensor)['location']}"] = _locate(tensor, path)[0]
 
-    weights, small = {}, []
+    weights = {}
+    for tensor in filter(is_large_float, model.graph.initializer):
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        weights[tensor.name] = Weight(tuple(tensor.dims), partial(_values, tensor, path), dtype)
+    small = [tensor for tensor in model.graph.initializer if not is_large_float(tensor)]
+    set_items(model.graph.initializer, small)
     for tensor in model.graph.initializer:
-        is_float = tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
-        if is_float and math.prod(tensor.dims) > _SMALL_TENSOR_VALUES:
-            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            weights[tensor.name] = Weight(tuple(tensor.dims), partial(_values, tensor, path), dtype)
-        else:
-            small.append(tensor)
-    del model.graph.initializer[:]
-    model.graph.initializer.extend(small)
-    for tensor in model.graph.initializer:
-        _values(tensor, path)
+        _values(tensor, path)  # Raises if the tensor is damaged.
     for tensor in filter(_is_external, _tensors(model.graph)):
         tensor.CopyFrom(numpy_helper.from_array(_values(tensor, path), tensor.name))
     graph = Graph(copy_of(model), weights)
-    if fault := find_fault(graph):
+    if fault := _find_fault(graph):
         raise InputError(f"{path} is damaged: {fault}.", _EXPORT_AGAIN)
     return graph, files
 
@@ -75,17 +72,15 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise InputError(f"{path} is not a whole ONNX model.", _EXPORT_AGAIN)
     if len(graph.node) > MAX_NODES:
         raise InputError(f"{path} has more than {MAX_NODES:,} nodes.", "Simplify the model.")
-    if has_garbled_text(graph):
+    if _has_invalid_utf8(graph):
         raise InputError(f"{path} is damaged: a name in it is not text.", _EXPORT_AGAIN)
     # TensorRT finds a plugin whose domain was never imported, but shape inference stops at it.
     imported = {*STANDARD_DOMAINS, *(entry.domain for entry in model.opset_import)}
-    for domain in sorted({node.domain for node in nodes_of(graph)} - imported):
+    for domain in sorted({node.domain for node in _all_nodes(graph)} - imported):
         model.opset_import.add(domain=domain, version=1)
     # Old exporters list the weights as inputs too, which keeps them from being folded.
     constants = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in constants]
-    del graph.input[:]
-    graph.input.extend(inputs)
+    set_items(graph.input, [value for value in graph.input if value.name not in constants])
     for value in (*graph.input, *graph.output):
         if value.type.tensor_type.elem_type not in helper.get_all_tensor_dtypes():
             raise InputError(
@@ -97,7 +92,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def ir_version_for(model: onnx.ModelProto) -> int:
-    """The oldest file format that holds the model, so that old parsers do not warn."""
+    """The oldest IR version that can store the model, so that old parsers do not warn."""
     needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     return max(needed, 8 if model.functions else 4)
 
@@ -113,8 +108,7 @@ def _hoist_constants(graph: onnx.GraphProto) -> None:
             graph.initializer[-1].name = node.output[0]
         else:
             kept.append(node)
-    del graph.node[:]
-    graph.node.extend(reversed(kept))
+    set_items(graph.node, kept[::-1])
 
 
 def _bypass_aliases(graph: onnx.GraphProto) -> None:
@@ -129,9 +123,8 @@ def _bypass_aliases(graph: onnx.GraphProto) -> None:
         else:
             kept.append(node)
     if len(kept) < len(graph.node):
-        del graph.node[:]
-        graph.node.extend(kept)
-        for node in nodes_of(graph):
+        set_items(graph.node, kept)
+        for node in _all_nodes(graph):
             node.input[:] = [origins.get(name, name) for name in node.input]
 
 
@@ -193,7 +186,7 @@ def _values(tensor: onnx.TensorProto, model_path: Path) -> Array:
         values = numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"{model_path}: {tensor.name!r} is damaged.", _EXPORT_AGAIN) from error
-    # Infinities are left alone: attention masks hold them on purpose.
+    # Infinities are left alone: attention masks contain them on purpose.
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise InputError(
             f"{model_path} has NaN values in {tensor.name!r}.",
@@ -202,27 +195,27 @@ def _values(tensor: onnx.TensorProto, model_path: Path) -> Array:
     return values
 
 
-def nodes_of(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Its nodes and those of its subgraphs."""
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """The graph's nodes and those of its subgraphs."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from nodes_of(attribute.g)
+                yield from _all_nodes(attribute.g)
 
 
-def has_garbled_text(graph: onnx.GraphProto) -> bool:
+def _has_invalid_utf8(graph: onnx.GraphProto) -> bool:
     """Protobuf gives bytes for a string that is not UTF-8."""
     texts = {value.name for value in (*graph.input, *graph.output, *graph.value_info)}
     texts.update(tensor.name for tensor in graph.initializer)
-    for node in nodes_of(graph):
+    for node in _all_nodes(graph):
         texts.update((node.name, node.op_type, node.domain), node.input, node.output)
         texts.update(attribute.name for attribute in node.attribute)
     return any(isinstance(text, bytes) for text in texts)
 
 
-def find_fault(graph: Graph) -> str | None:
-    """What is wrong, as a clause."""
+def _find_fault(graph: Graph) -> str | None:
+    """Describe the graph's first fault, as a clause for an error message."""
     body = graph.proto.graph
     known = {*graph.weights, "", *(value.name for value in body.input)}
     known.update(tensor.name for tensor in body.initializer)
@@ -233,11 +226,11 @@ def find_fault(graph: Graph) -> str | None:
         if tensor not in known:
             return f"it uses the tensor {tensor!r}, which nothing makes"
     opset = graph.opset
-    for node in nodes_of(body):
-        if node.domain in STANDARD_DOMAINS and (problem := _misfit(node, opset)):
+    for node in _all_nodes(body):
+        if node.domain in STANDARD_DOMAINS and (problem := _schema_violation(node, opset)):
             return f"the {node.op_type} {node.name or next(iter(node.output), '')!r} {problem}"
     try:
-        onnx.shape_inference.infer_shapes(graph.outline())
+        onnx.shape_inference.infer_shapes(graph.without_weights())
     except ONNX_ERRORS as error:
         return str(error).strip().partition("\n")[0].rstrip(".")
     return None
@@ -248,7 +241,7 @@ def _schema(op: str, opset: int) -> defs.OpSchema | None:
     return defs.get_schema(op, opset) if defs.has(op, opset) else None
 
 
-def _misfit(node: onnx.NodeProto, opset: int) -> str | None:
+def _schema_violation(node: onnx.NodeProto, opset: int) -> str | None:
     if not (schema := _schema(node.op_type, opset)):
         return None
     if not schema.min_input <= len(node.input) <= schema.max_input:

@@ -1,16 +1,17 @@
-"""Questions about how a graph's nodes connect, answered without reading its weights."""
+"""How a graph's nodes connect, worked out without reading its weights."""
 
 from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from orchestrator.graph.graph import Graph, Shape, TensorSpec, Weight, copy_of, spec_of
+from orchestrator.graph.graph import Graph, Shape, TensorSpec, Weight, copy_of, set_items, spec_of
 
 WEIGHTED_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_INDEX_OUTPUTS = {"TopK": 1, "NonMaxSuppression": 0}
+"""Which output of the operator has indices. A TopK's values are sorted, and so are stable."""
 
 
 class Topology:
@@ -46,10 +47,9 @@ class Topology:
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
         """The tensors whose type and rank ONNX can infer."""
-        inferred = onnx.shape_inference.infer_shapes(self.graph.outline(), data_prop=True).graph
         return {
             value.name: spec_of(value)
-            for value in (*inferred.input, *inferred.value_info, *inferred.output)
+            for value in self.graph.infer_values(data_prop=True)
             if value.type.tensor_type.elem_type and value.type.tensor_type.HasField("shape")
         }
 
@@ -80,47 +80,40 @@ def label_of(node: NodeProto) -> str:
 
 
 def with_nodes(graph: Graph, nodes: list[NodeProto], weights: dict[str, Weight]) -> Graph:
-    """The graph with other nodes and more weights, less the weights that nothing reads now."""
+    """Replace the graph's nodes, add `weights`, and drop the weights that nothing reads now."""
     proto = copy_of(graph.proto)
-    del proto.graph.node[:]
-    proto.graph.node.extend(nodes)
+    set_items(proto.graph.node, nodes)
     orphans = {name for node in graph.proto.graph.node for name in node.input}
-    orphans -= _names_read(proto.graph) | {value.name for value in proto.graph.input}
-    for index in reversed(range(len(proto.graph.initializer))):
-        if proto.graph.initializer[index].name in orphans:
-            del proto.graph.initializer[index]
+    orphans -= {name for node in nodes for name in names_read_by(node)}
+    orphans -= {value.name for value in (*proto.graph.input, *proto.graph.output)}
+    constants = [tensor for tensor in proto.graph.initializer if tensor.name not in orphans]
+    set_items(proto.graph.initializer, constants)
     kept = {name: weight for name, weight in graph.weights.items() if name not in orphans}
     return replace(graph, proto=proto, weights=kept | weights)
 
 
-def _names_read(graph: onnx.GraphProto) -> set[str]:
-    names = {value.name for value in graph.output}
-    for node in graph.node:
-        names.update(node.input)
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                names |= _names_read(attribute.g)
-    return names
-
-
-_PICKED_POSITIONS = {"TopK": 1, "NonMaxSuppression": 0}
-"""Which output of the operator holds positions. A TopK's values are sorted, and so are steady."""
+def names_read_by(node: NodeProto) -> list[str]:
+    """A node's inputs, then whatever its subgraphs read."""
+    inner = [n for attribute in node.attribute for n in attribute.g.node]
+    results = [value.name for attribute in node.attribute for value in attribute.g.output]
+    return [*node.input, *(name for n in inner for name in names_read_by(n)), *results]
 
 
 def reordered_outputs(graph: Graph) -> frozenset[str]:
+    """The outputs whose rows a TopK or NMS selects, so that rounding can reorder them."""
     picked: set[str] = set()
     for node in graph.proto.graph.node:
-        _follow(node, picked)
+        _mark_picked(node, picked)
     return frozenset(picked.intersection(spec.name for spec in graph.outputs))
 
 
-def _follow(node: NodeProto, picked: set[str]) -> None:
-    if (position := _PICKED_POSITIONS.get(node.op_type)) is not None:
+def _mark_picked(node: NodeProto, picked: set[str]) -> None:
+    if (position := _INDEX_OUTPUTS.get(node.op_type)) is not None:
         picked.update(filter(None, node.output[position : position + 1]))
     sources = list(node.input)
     for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         for inner in body.node:
-            _follow(inner, picked)
+            _mark_picked(inner, picked)
         sources += [value.name for value in body.output]
     if picked.intersection(sources):
         picked.update(filter(None, node.output))

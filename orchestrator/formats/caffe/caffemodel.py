@@ -40,7 +40,7 @@ _WRONG_PAIR = "Use the caffemodel that was trained with this prototxt, at the si
 
 
 def read_blobs(path: Path, network: CaffeNetwork) -> Blobs:
-    """The weights that `network` needs. Those of other layers, used in training, are left."""
+    """Read the weights that `network` needs, skipping those of training-only layers."""
     stored = _stored_layers(path)
     blobs = {}
     for layer in network.layers:
@@ -102,7 +102,7 @@ def _array(blob: Any, shape: Shape, subject: str) -> Array:
 
 
 def _normalised(layer: CaffeLayer, arrays: list[Array], subject: str) -> list[Array]:
-    """Finite float32 values. A batch norm's running sums become its mean and variance."""
+    """Convert to finite float32. A batch norm's running sums become its mean and variance."""
     with np.errstate(all="ignore"):
         if layer.kind == "BatchNorm":
             mean, variance, count = arrays

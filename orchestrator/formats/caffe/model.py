@@ -1,4 +1,4 @@
-"""Finding Caffe models, and taking them to TensorRT by either route."""
+"""Finding Caffe models, and preparing them for TensorRT's Caffe or ONNX parser."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.errors import InputError
 from orchestrator.formats.base import EngineFileName, Model, NativeSource, Route, locate
-from orchestrator.formats.caffe.native import native_prototxt
 from orchestrator.formats.caffe.network import CaffeNetwork, CaffeTensor, read_network
 from orchestrator.formats.caffe.operations import padded
-from orchestrator.formats.caffe.routes import choose_parser
+from orchestrator.formats.caffe.parsers import choose_parser, native_prototxt
 from orchestrator.formats.prototxt import read_prototxt
 from orchestrator.heads import head_for
 from orchestrator.job_format import CaffeSource
@@ -33,7 +32,6 @@ from orchestrator.text import require_file
 if TYPE_CHECKING:
     from orchestrator.graph.graph import Graph
 
-_MTCNN_NETS = ("det1", "det2", "det3")
 _BATCH_AXIS_WARNING = (
     "Through ONNX, every tensor gains a batch axis. A program written for the Caffe parser's "
     "engines, whose tensors have 3 dimensions, must be changed to load this one."
@@ -46,10 +44,12 @@ _TRANSPOSED_WARNING = (
 
 @dataclass(frozen=True)
 class Convention:
-    outputs: tuple[str, ...]
+    """What existing programs expect of GoogLeNet, or of one of MTCNN's three nets."""
+
+    outputs: tuple[str, ...] = ()
     """In binding order."""
-    batch: int
-    preprocessing: Preprocessing
+    batch: int | None = None
+    preprocessing: Preprocessing | None = None
     layout: Layout | None = None
     engine: str | None = None
     size: Size | None = None
@@ -67,15 +67,6 @@ _BY_FILE = {
     for convention in (PNET, RNET, ONET)
     for ending in ("", "_relu")
 }
-
-
-def convention_of(network: CaffeNetwork) -> Convention | None:
-    """By the network's or the file's name, provided that the outputs bear it out."""
-    is_googlenet = network.name.lower() == "googlenet"
-    convention = GOOGLENET if is_googlenet else _BY_FILE.get(network.path.stem)
-    if convention and set(convention.outputs) == {tensor.name for tensor in network.outputs}:
-        return convention
-    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,9 +87,7 @@ class CaffeModel(Model):
         return self._graph(route.tensorrt.opset)
 
     def reference(self) -> Graph:
-        from orchestrator.graph.builder import REFERENCE_OPSET
-
-        return self._graph(REFERENCE_OPSET)
+        return self._graph(self.reference_opset)
 
     def native_source(self, route: Route, scratch: Path) -> NativeSource:
         from orchestrator.formats.caffe.caffemodel import encode_blobs, read_blobs
@@ -137,9 +126,9 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         raise InputError("--shape is for ONNX models.", "Use --size and --batch.")
     network, convention = _read(path, options.size)
     first_input = network.inputs[0].shape
-    batch = options.batch or (convention.batch if convention else first_input[0])
+    batch = options.batch or convention.batch or first_input[0]
     _refuse_oversized(network, batch)
-    engine = name or (convention and convention.engine) or path.stem
+    engine = name or convention.engine or path.stem
     size = {"size": str(Size(first_input[3], first_input[2]))} if len(first_input) == 4 else {}
     is_original_pnet = convention is PNET and any(x.kind == "PReLU" for x in network.layers)
     return CaffeModel(
@@ -147,8 +136,8 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         files={"prototxt": path, "weights": _weights_of(path, options)},
         engine=EngineFileName(engine),
         settings={**size, "batch": batch},
-        preprocessing=options.preprocessing or (convention.preprocessing if convention else None),
-        head=head_for(options.layout or (convention.layout if convention else None)),
+        preprocessing=options.preprocessing or convention.preprocessing,
+        head=head_for(options.layout or convention.layout),
         profile={t.name: _batch_range(t, batch) for t in network.inputs} if batch > 1 else {},
         network=network,
         warnings=(_TRANSPOSED_WARNING,) if is_original_pnet else (),
@@ -165,7 +154,7 @@ def find(name: str, folders: Sequence[Path], options: ModelOptions) -> list[Mode
 
 
 def _find_mtcnn(folders: Sequence[Path], options: ModelOptions) -> list[Model]:
-    """--size is PNet's, as the others have fixed inputs; --batch is theirs."""
+    """--size applies to PNet. RNet and ONet have fixed inputs, and take --batch."""
     if options.weights:
         raise InputError(
             "mtcnn is three networks, so --weights cannot name their weights.",
@@ -178,15 +167,17 @@ def _find_mtcnn(folders: Sequence[Path], options: ModelOptions) -> list[Model]:
             options.model_copy(update={"batch" if net == "det1" else "size": None}),
             net,
         )
-        for net in _MTCNN_NETS
+        for net in ("det1", "det2", "det3")
     ]
 
 
-def _read(path: Path, size: Size | None) -> tuple[CaffeNetwork, Convention | None]:
+def _read(path: Path, size: Size | None) -> tuple[CaffeNetwork, Convention]:
+    """A convention applies by the network's or the file's name, provided that the outputs match."""
     root = read_prototxt(path)
     network = read_network(root, size)
-    if not (convention := convention_of(network)):
-        return network, None
+    convention = GOOGLENET if network.name.lower() == "googlenet" else _BY_FILE.get(path.stem)
+    if not convention or set(convention.outputs) != {tensor.name for tensor in network.outputs}:
+        return network, Convention()
     if convention.size and not size:
         network = read_network(root, convention.size)
     outputs = sorted(network.outputs, key=lambda tensor: convention.outputs.index(tensor.name))

@@ -1,4 +1,4 @@
-"""A prototxt as the network that Caffe would run at test time, with every shape worked out."""
+"""Reading a prototxt into the network that Caffe would run at test time, with every shape."""
 
 import math
 import re
@@ -10,18 +10,57 @@ from typing import Any, NamedTuple
 
 from orchestrator.errors import suggest
 from orchestrator.formats.caffe import operations
-from orchestrator.formats.caffe.operations import (
-    MAX_RANK,
-    Operation,
-    Shape,
-    format_shape,
-    read_dims,
-)
+from orchestrator.formats.caffe.operations import MAX_RANK, Operation, Shape, format_shape
 from orchestrator.formats.prototxt import Block
 from orchestrator.options import MAX_BATCH, MAX_TENSOR_VALUES, Size
 
 MAX_LAYERS = 10_000
 MAX_BOTTOMS = 1000
+
+
+class LayerKind(NamedTuple):
+    parameter_block: str
+    read: Callable[[Block, list[Shape]], Operation]
+    """Takes the layer's parameter block and the shapes of its bottoms."""
+    min_bottoms: int = 1
+    max_bottoms: int = 1
+
+
+KINDS = {
+    "BatchNorm": LayerKind("batch_norm_param", operations.batch_norm),
+    "Concat": LayerKind("concat_param", operations.concat, 1, MAX_BOTTOMS),
+    "Convolution": LayerKind("convolution_param", operations.convolution),
+    "Crop": LayerKind("crop_param", operations.crop, 2, 2),
+    "Deconvolution": LayerKind(
+        "convolution_param", partial(operations.convolution, transposed=True)
+    ),
+    "Dropout": LayerKind("dropout_param", operations.unchanged),
+    "Eltwise": LayerKind("eltwise_param", operations.eltwise, 2, MAX_BOTTOMS),
+    "Flatten": LayerKind("flatten_param", operations.flatten),
+    "InnerProduct": LayerKind("inner_product_param", operations.inner_product),
+    "LRN": LayerKind("lrn_param", operations.lrn),
+    "Permute": LayerKind("permute_param", operations.permute),
+    "Pooling": LayerKind("pooling_param", operations.pooling),
+    "PReLU": LayerKind("prelu_param", operations.prelu),
+    "ReLU": LayerKind("relu_param", operations.relu),
+    "Reshape": LayerKind("reshape_param", operations.reshape),
+    "Scale": LayerKind("scale_param", operations.scale, 1, 2),
+    "Sigmoid": LayerKind("sigmoid_param", operations.unchanged),
+    "Slice": LayerKind("slice_param", operations.slice_into),
+    "Softmax": LayerKind("softmax_param", operations.softmax),
+}
+
+# Fields for training, or for choosing among Caffe's own kernels.
+_HARMLESS_LAYER_FIELDS = frozenset(
+    {"blob_share_mode", "blobs_lr", "loss_weight", "param", "propagate_down", "weight_decay"}
+    | {kind.parameter_block for kind in KINDS.values()}
+)
+_HARMLESS_PARAMETERS = frozenset(
+    {"bias_filler", "filler", "weight_filler", "engine", "force_nd_im2col"}
+    | {"dropout_ratio", "moving_average_fraction", "stable_prod_grad"}
+)
+# V1 files spell InnerProduct as INNER_PRODUCT.
+_V1_NAMES = {re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name).upper(): name for name in KINDS}
 
 
 @dataclass(eq=False)
@@ -63,22 +102,22 @@ def read_network(root: Block, size: Size | None = None) -> CaffeNetwork:
     blocks = root.blocks("layer") or root.blocks("layers")
     if len(blocks) > MAX_LAYERS:
         raise root.error(f"there are more than {MAX_LAYERS:,} layers", "Use a smaller model.")
-    wiring = _Wiring(size)
-    wiring.add_inputs(root, root.texts("input"), _declared_shapes(root))
+    builder = _NetworkBuilder(size)
+    builder.add_inputs(root, root.texts("input"), _declared_shapes(root))
     stages = set(root.block("state").texts("stage"))
     name = root.text("name")
     root.refuse_others(("force_backward", "debug_info"))
     for block in blocks:
         if _runs_at_test_time(block, stages):
-            wiring.add_layer(block)
-    if not wiring.layers:
+            builder.add_layer(block)
+    if not builder.layers:
         raise root.error("no layer computes anything", "Check that this is the deploy prototxt.")
-    return CaffeNetwork(root.path, name, wiring.inputs, wiring.layers, wiring.finish())
+    return CaffeNetwork(root.path, name, builder.inputs, builder.layers, builder.finish())
 
 
 def _declared_shapes(root: Block) -> list[Shape]:
     dims = root.integers("input_dim", least=1)
-    shapes = [read_dims(block, least=1) for block in root.blocks("input_shape")]
+    shapes = [operations.read_dims(block, least=1) for block in root.blocks("input_shape")]
     if len(dims) % 4 or (dims and shapes):
         raise root.error("each input needs four `input_dim` or one `input_shape`", key="input_dim")
     return shapes or [tuple(dims[start : start + 4]) for start in range(0, len(dims), 4)]
@@ -102,7 +141,7 @@ def _runs_at_test_time(layer: Block, stages: set[str]) -> bool:
     return any(map(matches, include)) if include else not any(map(matches, exclude))
 
 
-class _Wiring:
+class _NetworkBuilder:
     """Connects layers through the names of their blobs."""
 
     def __init__(self, size: Size | None) -> None:
@@ -132,15 +171,17 @@ class _Wiring:
             self.inputs.append(self._write(block, CaffeTensor(name, shape), name))
 
     def add_layer(self, block: Block) -> None:
-        kind, name = kind_of(block), block.text("name")
+        kind, name = _kind_of(block), block.text("name")
         bottoms, tops = block.texts("bottom"), block.texts("top")
         if kind == "Input":
-            shapes = [read_dims(s, least=1) for s in block.block("input_param").blocks("shape")]
+            shapes = [
+                operations.read_dims(s, least=1) for s in block.block("input_param").blocks("shape")
+            ]
             self.add_inputs(block, tops, shapes * len(tops) if len(shapes) == 1 else shapes)
             return
         sources = [self._read(block, blob) for blob in bottoms]
-        operation = read_operation(kind, block, [source.shape for source in sources], len(tops))
-        block.refuse_others(HARMLESS_IN_A_LAYER)
+        operation = _read_operation(kind, block, [source.shape for source in sources], len(tops))
+        block.refuse_others(_HARMLESS_LAYER_FIELDS)
         if operation.blobs:
             if name in self._weighted:
                 raise block.error(f"two layers with weights are named {name!r}", key="name")
@@ -157,12 +198,12 @@ class _Wiring:
             self._write(block, tensor, blob, in_place=bottoms[index : index + 1] == [blob])
 
     def finish(self) -> list[CaffeTensor]:
-        """Give every tensor a name of its own, and return those that no layer reads."""
+        """Give every tensor a unique name, and return those that no layer reads."""
         inputs = set(self.inputs)
         outputs = {tensor: blob for blob, tensor in self._unread.items() if tensor not in inputs}
         taken = {tensor.name for tensor in self.inputs}
         made = [top for layer in reversed(self.layers) for top in layer.tops if top not in outputs]
-        # Outputs choose first, then the last value of each blob: programs and caches use those.
+        # Outputs keep their names, then each blob's last value: programs and caches use those.
         for number, tensor in enumerate([*outputs, *made]):
             name = outputs.get(tensor, tensor.name)
             while name in taken:
@@ -198,50 +239,7 @@ class _Wiring:
         return tensor
 
 
-class Kind(NamedTuple):
-    parameter_block: str
-    read: Callable[[Block, list[Shape]], Operation]
-    """Takes the layer's parameter block and the shapes of its bottoms."""
-    min_bottoms: int = 1
-    max_bottoms: int = 1
-
-
-KINDS = {
-    "BatchNorm": Kind("batch_norm_param", operations.batch_norm),
-    "Concat": Kind("concat_param", operations.concat, 1, MAX_BOTTOMS),
-    "Convolution": Kind("convolution_param", operations.convolution),
-    "Crop": Kind("crop_param", operations.crop, 2, 2),
-    "Deconvolution": Kind("convolution_param", operations.deconvolution),
-    "Dropout": Kind("dropout_param", operations.unchanged),
-    "Eltwise": Kind("eltwise_param", operations.eltwise, 2, MAX_BOTTOMS),
-    "Flatten": Kind("flatten_param", operations.flatten),
-    "InnerProduct": Kind("inner_product_param", operations.inner_product),
-    "LRN": Kind("lrn_param", operations.lrn),
-    "Permute": Kind("permute_param", operations.permute),
-    "Pooling": Kind("pooling_param", operations.pooling),
-    "PReLU": Kind("prelu_param", operations.prelu),
-    "ReLU": Kind("relu_param", operations.relu),
-    "Reshape": Kind("reshape_param", operations.reshape),
-    "Scale": Kind("scale_param", operations.scale, 1, 2),
-    "Sigmoid": Kind("sigmoid_param", operations.unchanged),
-    "Slice": Kind("slice_param", operations.slice_into),
-    "Softmax": Kind("softmax_param", operations.softmax),
-}
-
-# Fields for training, or for choosing among Caffe's own kernels.
-HARMLESS_IN_A_LAYER = frozenset(
-    {"blob_share_mode", "blobs_lr", "loss_weight", "param", "propagate_down", "weight_decay"}
-    | {kind.parameter_block for kind in KINDS.values()}
-)
-_HARMLESS_PARAMETERS = frozenset(
-    {"bias_filler", "filler", "weight_filler", "engine", "force_nd_im2col"}
-    | {"dropout_ratio", "moving_average_fraction", "stable_prod_grad"}
-)
-# V1 files spell InnerProduct as INNER_PRODUCT.
-_V1_NAMES = {re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name).upper(): name for name in KINDS}
-
-
-def kind_of(layer: Block) -> str:
+def _kind_of(layer: Block) -> str:
     written = layer.text("type")
     name = _V1_NAMES.get(written, written)
     if name not in KINDS and name != "Input":
@@ -253,7 +251,7 @@ def kind_of(layer: Block) -> str:
     return name
 
 
-def read_operation(name: str, layer: Block, bottoms: list[Shape], tops: int) -> Operation:
+def _read_operation(name: str, layer: Block, bottoms: list[Shape], tops: int) -> Operation:
     kind = KINDS[name]
     if not kind.min_bottoms <= len(bottoms) <= kind.max_bottoms:
         raise layer.error(f"this {name} cannot have {len(bottoms)} bottoms", key="bottom")

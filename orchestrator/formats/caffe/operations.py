@@ -17,12 +17,14 @@ MAX_RANK = 8
 
 @dataclass(frozen=True)
 class Operation:
+    """What a layer computes, once its parameters are checked and its defaults filled in."""
+
     tops: list[Shape]
     """The shape of each output, as Caffe has it."""
     parameters: dict[str, Any] = field(default_factory=dict)
     """In Caffe's own names. Nothing is left to a default, and no axis is negative."""
     blobs: tuple[Shape, ...] = ()
-    """The shapes that the caffemodel must hold for this layer."""
+    """The shapes that the caffemodel must have for this layer."""
 
 
 def padded(shape: Shape) -> Shape:
@@ -48,7 +50,7 @@ def read_axis(block: Block, shape: Shape, default: int, key: str = "axis", least
 
 
 def convolution(block: Block, bottoms: list[Shape], *, transposed: bool = False) -> Operation:
-    batch, channels, *sides = _image(block, bottoms[0])
+    batch, channels, *sides = _require_4d(block, bottoms[0])
     if read_axis(block, bottoms[0], 1) != 1:
         raise block.error("a convolution's `axis` must be 1", key="axis")
     filters, group = block.integer("num_output", least=1), block.integer("group", 1, least=1)
@@ -79,12 +81,8 @@ def convolution(block: Block, bottoms: list[Shape], *, transposed: bool = False)
     )
 
 
-def deconvolution(block: Block, bottoms: list[Shape]) -> Operation:
-    return convolution(block, bottoms, transposed=True)
-
-
 def pooling(block: Block, bottoms: list[Shape]) -> Operation:
-    batch, channels, *sides = _image(block, bottoms[0])
+    batch, channels, *sides = _require_4d(block, bottoms[0])
     method = block.choice("pool", ("MAX", "AVE"), "MAX")
     is_global = block.flag("global_pooling", False)
     kernel, stride, pad = _window(block, tuple(sides) if is_global else None)
@@ -128,10 +126,10 @@ def lrn(block: Block, bottoms: list[Shape]) -> Operation:
         parameters[key] = block.number(key, default)
         if parameters[key] <= 0:
             raise block.error(f"`{key}` must be above 0", key=key)
-    return Operation([_image(block, bottoms[0])], parameters)
+    return Operation([_require_4d(block, bottoms[0])], parameters)
 
 
-def _image(block: Block, shape: Shape) -> Shape:
+def _require_4d(block: Block, shape: Shape) -> Shape:
     if len(shape) != 4:
         raise block.error(
             f"this layer needs an input of 4 dimensions, not {format_shape(shape)}",
@@ -217,7 +215,7 @@ def scale(block: Block, bottoms: list[Shape]) -> Operation:
         if has_bias or axis != 0 or bottoms[1] != shape[: len(bottoms[1])]:
             raise block.error(
                 "a Scale with two bottoms needs `axis: 0`, no bias, and a second bottom whose "
-                f"shape starts the first's, but they are {_both(bottoms)}"
+                f"shape starts the first's, but they are {_format_shapes(bottoms)}"
             )
         return Operation([shape])
     factors = shape[axis:] if count == -1 else shape[axis : axis + count]
@@ -233,7 +231,7 @@ def scale(block: Block, bottoms: list[Shape]) -> Operation:
 def eltwise(block: Block, bottoms: list[Shape]) -> Operation:
     for other in bottoms:
         if other != bottoms[0]:
-            raise block.error(f"the bottoms differ in shape: {_both([bottoms[0], other])}")
+            raise block.error(f"the bottoms differ in shape: {_format_shapes([bottoms[0], other])}")
     operation = block.choice("operation", ("PROD", "SUM", "MAX"), "SUM")
     coefficients = block.numbers("coeff")
     if coefficients and (operation != "SUM" or len(coefficients) != len(bottoms)):
@@ -242,7 +240,7 @@ def eltwise(block: Block, bottoms: list[Shape]) -> Operation:
     return Operation(bottoms[:1], {"operation": operation, "coeff": coefficients})
 
 
-def _both(shapes: list[Shape]) -> str:
+def _format_shapes(shapes: list[Shape]) -> str:
     return " and ".join(map(format_shape, shapes))
 
 
@@ -251,8 +249,7 @@ def concat(block: Block, bottoms: list[Shape]) -> Operation:
     axis = read_axis(block, first, 1, "concat_dim" if "concat_dim" in block else "axis")
     for other in bottoms:
         if len(other) != len(first) or _resized(other, axis, first[axis]) != first:
-            shapes = f"{format_shape(first)} and {format_shape(other)}"
-            raise block.error(f"{shapes} cannot be joined on axis {axis}")
+            raise block.error(f"{_format_shapes([first, other])} cannot be joined on axis {axis}")
     return Operation([_resized(first, axis, sum(s[axis] for s in bottoms))], {"axis": axis})
 
 

@@ -1,7 +1,7 @@
 """A Caffe network as an ONNX graph. Every tensor has at least four dimensions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -23,14 +23,15 @@ def to_onnx(network: CaffeNetwork, blobs: Blobs, opset: int, *, dynamic_batch: b
     for tensor in network.inputs:
         builder.input(tensor.name, shape_of(tensor))
     for layer in network.layers:
-        _EMITTERS[layer.kind](_Emitter(builder, layer, blobs.get(layer.name, [])))
+        emitter = _Emitter(builder, layer, blobs.get(layer.name, []))
+        getattr(emitter, f"emit_{layer.kind.lower()}")()
     for tensor in network.outputs:
         builder.output(tensor.name, shape_of(tensor))
     return builder.finish()
 
 
 class _Emitter:
-    """Adds the nodes of one layer. The last of them makes the tensor `_top`."""
+    """`emit_<kind>` adds the nodes of one layer. The last of them makes the tensor `_top`."""
 
     def __init__(self, builder: GraphBuilder, layer: CaffeLayer, blobs: list[Array]) -> None:
         self._builder = builder
@@ -42,7 +43,8 @@ class _Emitter:
         self._shape, self._new_shape = padded(layer.bottoms[0].shape), padded(layer.tops[0].shape)
         self._steps = 0
 
-    def convolution(self, op: str = "Conv") -> None:
+    def emit_convolution(self) -> None:
+        op = "ConvTranspose" if self._layer.kind == "Deconvolution" else "Conv"
         group = self._parameters["group"]
         attributes = {
             "kernel_shape": self._pair("kernel"),
@@ -59,10 +61,9 @@ class _Emitter:
         else:
             self._finish(op, [self._bottom, *map(self._weight, self._blobs)], **attributes)
 
-    def deconvolution(self) -> None:
-        self.convolution("ConvTranspose")
+    emit_deconvolution = emit_convolution
 
-    def inner_product(self) -> None:
+    def emit_innerproduct(self) -> None:
         """A 1x1 convolution, which every TensorRT takes, and which keeps four dimensions."""
         matrix, *bias = self._blobs
         matrix = matrix.T if self._parameters["transpose"] else matrix
@@ -81,8 +82,8 @@ class _Emitter:
         source = self._step("Transpose", [source], perm=[0, 2, 1, 3])
         self._builder.reshape(source, [0, *self._new_shape[1:]], self._top)
 
-    def pooling(self) -> None:
-        """Rounding up is spelt as padding at the far edges, as opset 9 has no `ceil_mode`."""
+    def emit_pooling(self) -> None:
+        """Rounding up becomes padding at the bottom and right, as opset 9 has no `ceil_mode`."""
         kernel, stride, pad = self._pair("kernel"), self._pair("stride"), self._pair("pad")
         overhang = [
             max(0, (self._new_shape[2 + i] - 1) * stride[i] + kernel[i] - side - 2 * pad[i])
@@ -99,21 +100,20 @@ class _Emitter:
             source = self._pad([0, 0, *pad] * 2) if any(pad) else self._bottom
             self._finish("AveragePool", [source], pads=[0, 0, *overhang], **window)
 
-    def lrn(self) -> None:
-        size, alpha, beta, bias = (
-            self._parameters[k] for k in ("local_size", "alpha", "beta", "k")
-        )
+    def emit_lrn(self) -> None:
+        onnx_names = {"local_size": "size", "alpha": "alpha", "beta": "beta", "k": "bias"}
+        attributes = {name: self._parameters[key] for key, name in onnx_names.items()}
         # The squares overflow FP16 from 256 on, and GoogLeNet's pixels are not scaled down.
         with self._builder.in_fp32():
-            self._finish("LRN", [self._bottom], size=size, alpha=alpha, beta=beta, bias=bias)
+            self._finish("LRN", [self._bottom], **attributes)
 
-    def relu(self) -> None:
+    def emit_relu(self) -> None:
         if slope := self._parameters["negative_slope"]:
             self._finish("LeakyRelu", [self._bottom], alpha=slope)
         else:
             self._finish("Relu", [self._bottom])
 
-    def prelu(self) -> None:
+    def emit_prelu(self) -> None:
         slopes = self._along(1, self._blobs[0])
         if self._builder.opset >= 10:
             self._finish("PRelu", [self._bottom, slopes])
@@ -122,10 +122,10 @@ class _Emitter:
         negative = self._step("Sub", [self._bottom, positive])
         self._finish("Add", [positive, self._step("Mul", [negative, slopes])])
 
-    def sigmoid(self) -> None:
+    def emit_sigmoid(self) -> None:
         self._finish("Sigmoid", [self._bottom])
 
-    def softmax(self) -> None:
+    def emit_softmax(self) -> None:
         axis = self._parameters["axis"]
         if self._builder.opset >= 13 or math.prod(self._shape[axis + 1 :]) == 1:
             self._finish("Softmax", [self._bottom], axis=axis)
@@ -135,12 +135,12 @@ class _Emitter:
         powers = self._step("Exp", [self._step("Sub", [self._bottom, peak])])
         self._finish("Div", [powers, self._step("ReduceSum", [powers], axes=[axis])])
 
-    def batch_norm(self) -> None:
+    def emit_batchnorm(self) -> None:
         mean, variance, _ = self._blobs
         factor = 1 / np.sqrt(variance.astype(np.float64) + self._parameters["eps"])
         self._affine(1, factor, -mean * factor)
 
-    def scale(self) -> None:
+    def emit_scale(self) -> None:
         if len(self._bottoms) == 1:
             self._affine(self._parameters["axis"], *self._blobs)
             return
@@ -149,7 +149,7 @@ class _Emitter:
             factors = self._builder.reshape(factors, [0, *shape[1:]] + [1] * missing, self._name())
         self._finish("Mul", [self._bottom, factors])
 
-    def eltwise(self) -> None:
+    def emit_eltwise(self) -> None:
         op = {"SUM": "Add", "PROD": "Mul", "MAX": "Max"}[self._parameters["operation"]]
         total, *middle, last = (
             term if factor == 1 else self._step("Mul", [term, self._along(1, np.array(factor))])
@@ -159,26 +159,28 @@ class _Emitter:
             total = self._step(op, [total, term])
         self._finish(op, [total, last])
 
-    def concat(self) -> None:
+    def emit_concat(self) -> None:
         self._finish("Concat", self._bottoms, axis=self._parameters["axis"])
 
-    def slice(self) -> None:
+    def emit_slice(self) -> None:
         axis = self._parameters["axis"]
         bounds = pairwise([0, *self._parameters["slice_point"], self._shape[axis]])
         for top, (start, stop) in zip(self._layer.tops, bounds, strict=True):
             self._builder.slice(self._bottom, axis, start, stop, top.name)
 
-    def crop(self) -> None:
+    def emit_crop(self) -> None:
         source, cuts = self._bottom, self._parameters["offset"]
         for count, offset in enumerate(cuts, 1):
             axis = self._parameters["axis"] + count - 1
             name = self._top if count == len(cuts) else self._name()
             source = self._builder.slice(source, axis, offset, offset + self._new_shape[axis], name)
 
-    def reshape(self) -> None:
+    def emit_reshape(self) -> None:
         self._builder.reshape(self._bottom, [0, *self._new_shape[1:]], self._top)
 
-    def permute(self) -> None:
+    emit_flatten = emit_reshape
+
+    def emit_permute(self) -> None:
         order = self._parameters["order"]
         self._finish("Transpose", [self._bottom], perm=[*order, *range(len(order), 4)])
 
@@ -192,9 +194,8 @@ class _Emitter:
     def _pad(self, pads: list[int]) -> str:
         if self._builder.opset < 11:
             return self._step("Pad", [self._bottom], pads=pads)
-        return self._step(
-            "Pad", [self._bottom, self._builder.constant(self._name(), pads, "int64")]
-        )
+        pads_input = self._builder.constant(self._name(), pads, np.int64)
+        return self._step("Pad", [self._bottom, pads_input])
 
     def _along(self, axis: int, values: Array) -> str:
         """A weight that broadcasts over the bottom, its first dimension lying on `axis`."""
@@ -216,25 +217,3 @@ class _Emitter:
 
     def _finish(self, op: str, inputs: Sequence[str], **attributes: Any) -> None:
         self._builder.node(op, inputs, self._top, **attributes)
-
-
-_EMITTERS: dict[str, Callable[[_Emitter], None]] = {
-    "BatchNorm": _Emitter.batch_norm,
-    "Concat": _Emitter.concat,
-    "Convolution": _Emitter.convolution,
-    "Crop": _Emitter.crop,
-    "Deconvolution": _Emitter.deconvolution,
-    "Eltwise": _Emitter.eltwise,
-    "Flatten": _Emitter.reshape,
-    "InnerProduct": _Emitter.inner_product,
-    "LRN": _Emitter.lrn,
-    "Permute": _Emitter.permute,
-    "Pooling": _Emitter.pooling,
-    "PReLU": _Emitter.prelu,
-    "ReLU": _Emitter.relu,
-    "Reshape": _Emitter.reshape,
-    "Scale": _Emitter.scale,
-    "Sigmoid": _Emitter.sigmoid,
-    "Slice": _Emitter.slice,
-    "Softmax": _Emitter.softmax,
-}

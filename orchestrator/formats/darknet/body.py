@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from orchestrator.formats.darknet.layers import (
     INPUT,
@@ -9,7 +10,6 @@ from orchestrator.formats.darknet.layers import (
     DarknetLayer,
     DarknetNetwork,
     MaxPool,
-    Reorg,
     RouteLayer,
     Upsample,
 )
@@ -19,11 +19,10 @@ from orchestrator.graph.builder import GraphBuilder
 INPUT_NAME = "input"
 
 
-def add_body(
-    graph: GraphBuilder, network: DarknetNetwork, weights: WeightsFile, batch: int
-) -> list[str]:
+def add_body(graph: GraphBuilder, network: DarknetNetwork, weights: Path, batch: int) -> list[str]:
     """Add the input and every layer that a head needs, and return each head's input."""
-    body = _Body(graph, network, weights, batch)
+    image = graph.input(INPUT_NAME, (batch, *network.input))
+    body = _Body(graph, network, WeightsFile(weights, network), batch, {INPUT: image})
     for layer in _needed_layers(network):
         body.add(layer)
     return [body.tensors[head.index] for head in network.heads]
@@ -37,19 +36,19 @@ def _needed_layers(network: DarknetNetwork) -> list[DarknetLayer]:
     return [layer for layer in network.layers if layer.index in needed]
 
 
+@dataclass
 class _Body:
-    def __init__(
-        self, graph: GraphBuilder, network: DarknetNetwork, weights: WeightsFile, batch: int
-    ):
-        self.graph = graph
-        self.network = network
-        self.weights = weights
-        self.batch = batch
-        self.tensors = {INPUT: graph.input(INPUT_NAME, (batch, *network.input))}
+    graph: GraphBuilder
+    network: DarknetNetwork
+    weights: WeightsFile
+    batch: int
+    tensors: dict[int, str]
+    """The output of each layer added so far, by the layer's index."""
 
     def add(self, layer: DarknetLayer) -> None:
         result = self._compute(layer, [self.tensors[index] for index in layer.sources])
-        self.tensors[layer.index] = add_activation(self.graph, layer.activation, result, layer.name)
+        activate = _ACTIVATIONS[layer.activation]
+        self.tensors[layer.index] = activate(_Formula(self.graph, layer.name), result)
 
     def _compute(self, layer: DarknetLayer, inputs: list[str]) -> str:
         match layer:
@@ -62,7 +61,7 @@ class _Body:
                 return self._route(layer, inputs)
             case Upsample():
                 return self._upsample(layer, inputs[0])
-            case Reorg():
+            case DarknetLayer(kind="reorg" | "reorg3d"):
                 return self._reorg(layer, inputs[0])
             case DarknetLayer(kind="shortcut"):
                 return self._shortcut(layer, inputs)
@@ -101,10 +100,8 @@ class _Body:
         total, channels = inputs[0], layer.shape.channels
         for number in range(1, len(inputs)):
             name = layer.name if number == len(inputs) - 1 else f"{layer.name}_sum{number}"
-            addend, available = (
-                inputs[number],
-                self.network.shape_of(layer.sources[number]).channels,
-            )
+            addend = inputs[number]
+            available = self.network.shape_of(layer.sources[number]).channels
             if available > channels:
                 addend = self.graph.slice(addend, 1, 0, channels, f"{name}_overlap")
             if available >= channels:
@@ -122,9 +119,9 @@ class _Body:
             source = self.graph.node("Mul", [source, scale], f"{layer.name}_scaled")
         return self.graph.upsample_nearest(source, layer.stride, layer.name)
 
-    def _reorg(self, layer: Reorg, source: str) -> str:
+    def _reorg(self, layer: DarknetLayer, source: str) -> str:
         channels, height, width = self.network.shape_of(layer.sources[0])
-        step = layer.stride
+        step = height // layer.shape.height
         if layer.kind == "reorg":
             # YOLOv2's reorg reads its input as if it had fewer, larger planes. Weights rely on it.
             blocks = (channels // step**2, height, step, width, step)
@@ -189,7 +186,7 @@ def _stair(f: _Formula, x: str) -> str:
     return f("Add", "stair", step, f("Relu", "rise", beyond))
 
 
-def _share_of_channels(f: _Formula, parts: str) -> str:
+def _normalise_channels(f: _Formula, parts: str) -> str:
     if f.graph.opset < 13:
         total = f("ReduceSum", "sum", parts, axes=[1])
     else:
@@ -197,12 +194,12 @@ def _share_of_channels(f: _Formula, parts: str) -> str:
     return f("Div", "share", parts, f("Add", "total", total, 1e-4))
 
 
-def _softmax_from_maximum(f: _Formula, x: str) -> str:
+def _stable_softmax(f: _Formula, x: str) -> str:
     lowered = f("Sub", "lowered", x, f("ReduceMax", "max", x, axes=[1]))
-    return _share_of_channels(f, f("Exp", "exp", lowered))
+    return _normalise_channels(f, f("Exp", "exp", lowered))
 
 
-_FORMULAS: dict[str, Callable[[_Formula, str], str]] = {
+_ACTIVATIONS: dict[str, Callable[[_Formula, str], str]] = {
     "linear": lambda f, x: x,
     "leaky": _leaky,
     "revleaky": _leaky,
@@ -223,11 +220,7 @@ _FORMULAS: dict[str, Callable[[_Formula, str], str]] = {
     "plse": lambda f, x: f("Add", "plse", _soft_clip(f, x, -4, 4, 0.125, 0.01), 0.5),
     "lhtan": lambda f, x: _soft_clip(f, x, 0, 1, 1, 0.001),
     "stair": _stair,
-    "normalize_channels": lambda f, x: _share_of_channels(f, f("Relu", "relu", x)),
-    "normalize_channels_softmax": lambda f, x: _share_of_channels(f, f("Exp", "exp", x)),
-    "normalize_channels_softmax_maxval": _softmax_from_maximum,
+    "normalize_channels": lambda f, x: _normalise_channels(f, f("Relu", "relu", x)),
+    "normalize_channels_softmax": lambda f, x: _normalise_channels(f, f("Exp", "exp", x)),
+    "normalize_channels_softmax_maxval": _stable_softmax,
 }
-
-
-def add_activation(graph: GraphBuilder, activation: str, source: str, layer: str) -> str:
-    return _FORMULAS[activation](_Formula(graph, layer), source)

@@ -26,7 +26,7 @@ def add_decode(
             head: _as_table(graph, head, source, batch)
             for head, source in zip(network.heads, inputs, strict=True)
         }
-        # Launching a kernel costs more than its work here, so like heads are decoded together.
+        # Launching a kernel costs more than its work here, so similar heads are decoded together.
         decoded = []
         for _, group in groupby(network.heads, lambda head: (head.classes, head.new_coords)):
             heads = list(group)
@@ -118,7 +118,7 @@ def _decode(
         ranks = node("Where", "ranks", is_best, ids, np.full((1, 1, 1), classes - 1))
         class_id = node("ReduceMin", "class", ranks, axes=[1])
     else:  # The same with no booleans: every class but the best is pushed below them all.
-        # No huge factor can do it: TensorRT 7 fails on a weight that FP16 cannot hold.
+        # No huge factor can do it: TensorRT 7 fails on a weight that FP16 cannot represent.
         behind = node("Floor", "behind", node("Sub", "gap", scores, best))
         penalty = node("Mul", "penalty", behind, np.full((1, 1, 1), classes))
         top_rank = node("ReduceMax", "top_rank", node("Sub", "ranks", penalty, ids), axes=[1])

@@ -1,13 +1,13 @@
-"""A darknet network as values: what each layer computes, from what, at which shape."""
+"""The dataclasses of a darknet network: each layer's parameters, inputs and shape."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 INPUT = -1
-"""In `Layer.sources`: the network's input."""
+"""In `DarknetLayer.sources`: the network's input."""
 
 
-class Volume(NamedTuple):
+class FeatureShape(NamedTuple):
     channels: int
     height: int
     width: int
@@ -18,13 +18,13 @@ class Volume(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DarknetLayer:
-    """On its own, a layer that the section's name describes fully: dropout, avgpool, sam..."""
+    """The base class, used directly where kind and shapes say everything: dropout, reorg, sam..."""
 
     index: int
     kind: str
     line: int
     sources: tuple[int, ...]
-    shape: Volume
+    shape: FeatureShape
     activation: str = "linear"
 
     @property
@@ -64,11 +64,6 @@ class Upsample(DarknetLayer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reorg(DarknetLayer):
-    stride: int
-
-
-@dataclass(frozen=True, kw_only=True)
 class YoloLayer(DarknetLayer):
     classes: int
     anchors: tuple[tuple[float, float], ...]
@@ -83,7 +78,7 @@ class YoloLayer(DarknetLayer):
 
 @dataclass(frozen=True)
 class DarknetNetwork:
-    input: Volume
+    input: FeatureShape
     layers: tuple[DarknetLayer, ...]
     letterbox: bool
 
@@ -91,5 +86,5 @@ class DarknetNetwork:
     def heads(self) -> list[YoloLayer]:
         return [layer for layer in self.layers if isinstance(layer, YoloLayer)]
 
-    def shape_of(self, index: int) -> Volume:
+    def shape_of(self, index: int) -> FeatureShape:
         return self.input if index == INPUT else self.layers[index].shape

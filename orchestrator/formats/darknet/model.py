@@ -57,14 +57,11 @@ class DarknetModel(Model):
         return Route("onnx", tensorrt, decode, plugins=(PLUGIN,) if decode == "plugin" else ())
 
     def graph(self, route: Route) -> Graph:
-        return self._convert(
-            route.tensorrt.opset, route.decode, fused=route.tensorrt.at_least(8, 5)
-        )
+        tensorrt = route.tensorrt
+        return self._convert(tensorrt.opset, route.decode, fused=tensorrt.at_least(8, 5))
 
     def reference(self) -> Graph:
-        from orchestrator.graph.builder import REFERENCE_OPSET
-
-        return self._convert(REFERENCE_OPSET, "graph", fused=False)
+        return self._convert(self.reference_opset, "graph", fused=False)
 
     def describe(self) -> dict[str, Any]:
         heads = self.network.heads
@@ -87,12 +84,10 @@ class DarknetModel(Model):
     def _convert(self, opset: int, decode: Decode | None, *, fused: bool) -> Graph:
         from orchestrator.formats.darknet.body import add_body
         from orchestrator.formats.darknet.decode import add_decode, add_plugin_outputs
-        from orchestrator.formats.darknet.weights import WeightsFile
         from orchestrator.graph.builder import GraphBuilder
 
         graph, batch = GraphBuilder("darknet", opset), self.settings["batch"]
-        weights = WeightsFile(self.files["weights"], self.network)
-        heads = add_body(graph, self.network, weights, batch)
+        heads = add_body(graph, self.network, self.files["weights"], batch)
         if decode == "plugin":
             return graph.finish(add_plugin_outputs(graph, self.network, heads, batch))
         add_decode(graph, self.network, heads, batch, fused=fused)
@@ -104,11 +99,8 @@ class DarknetModel(Model):
         _, height, width = self.network.input
         for head in self.network.heads:
             stride = width // head.shape.width
-            has_whole_stride = (head.shape.height * stride, head.shape.width * stride) == (
-                height,
-                width,
-            )
-            if len(head.anchors) > _PLUGIN_MAX_ANCHORS or not has_whole_stride:
+            covered = (head.shape.height * stride, head.shape.width * stride)
+            if len(head.anchors) > _PLUGIN_MAX_ANCHORS or covered != (height, width):
                 raise Blocked(
                     f"The plugin cannot decode the head at line {head.line}: it takes up to "
                     f"{_PLUGIN_MAX_ANCHORS} anchors, and one whole stride for both directions.",

@@ -1,4 +1,4 @@
-"""From a cfg's sections to layers with known shapes, refusing whatever would compute otherwise."""
+"""Reading a cfg into layers with known shapes, refusing any that would not match darknet."""
 
 import math
 from collections.abc import Callable
@@ -13,11 +13,10 @@ from orchestrator.formats.darknet.layers import (
     Convolution,
     DarknetLayer,
     DarknetNetwork,
+    FeatureShape,
     MaxPool,
-    Reorg,
     RouteLayer,
     Upsample,
-    Volume,
     YoloLayer,
 )
 from orchestrator.options import MAX_TENSOR_VALUES, Size
@@ -57,8 +56,8 @@ def read_network(path: Path, size: Size | None = None) -> DarknetNetwork:
     """The network of a cfg, at the cfg's own input size unless `size` is given."""
     net, *sections = read_sections(path)
     width, height = size or (net.integer("width", None, 1), net.integer("height", None, 1))
-    volume = Volume(net.integer("channels", None, 1), height, width)
-    _check_size(net, volume)
+    input_shape = FeatureShape(net.integer("channels", None, 1), height, width)
+    _check_size(net, input_shape)
     layers: list[DarknetLayer] = []
     for section in sections:
         if section.kind not in _READERS:
@@ -66,10 +65,10 @@ def read_network(path: Path, size: Size | None = None) -> DarknetNetwork:
         for key in _REFUSED_SWITCHES.get(section.kind, ()):
             if section.real(key, 0):
                 raise section.error(f"{key} is not supported", _EXPORT_INSTEAD, key)
-        layer = _READERS[section.kind](section, _Position(section, volume, layers))
+        layer = _READERS[section.kind](section, _LayerContext(section, input_shape, layers))
         _check_size(section, layer.shape)
         layers.append(layer)
-    network = DarknetNetwork(volume, tuple(layers), bool(net.integer("letter_box", 0)))
+    network = DarknetNetwork(input_shape, tuple(layers), bool(net.integer("letter_box", 0)))
     if not network.heads:
         raise InputError(f"{path} has no [yolo] layer.", "Only YOLO detectors can be converted.")
     if sum(head.rows for head in network.heads) > MAX_ROWS:
@@ -78,18 +77,18 @@ def read_network(path: Path, size: Size | None = None) -> DarknetNetwork:
 
 
 @dataclass(frozen=True)
-class _Position:
-    """The layers that come before a section."""
+class _LayerContext:
+    """A section, and the layers that come before it."""
 
     section: Section
-    input: Volume
+    input: FeatureShape
     earlier: list[DarknetLayer]
 
     @property
-    def previous(self) -> Volume:
+    def previous(self) -> FeatureShape:
         return self.shape_of(len(self.earlier) - 1)
 
-    def shape_of(self, index: int) -> Volume:
+    def shape_of(self, index: int) -> FeatureShape:
         if index == INPUT:
             return self.input
         if isinstance(self.earlier[index], YoloLayer):
@@ -110,7 +109,7 @@ class _Position:
             )
         return indices
 
-    def basics(self, shape: Volume, *others: int) -> dict[str, Any]:
+    def fields(self, shape: FeatureShape, *others: int) -> dict[str, Any]:
         index = len(self.earlier)
         return {
             "index": index,
@@ -121,7 +120,7 @@ class _Position:
         }
 
 
-def _check_size(section: Section, shape: Volume) -> None:
+def _check_size(section: Section, shape: FeatureShape) -> None:
     if min(shape) < 1:
         raise section.error(f"would give {shape}", "Use a larger input size.")
     if math.prod(shape) > MAX_TENSOR_VALUES:
@@ -135,7 +134,7 @@ def _activation(section: Section, default: str, allowed: frozenset[str]) -> str:
     if name in ACTIVATIONS:
         cause, remedy = f"cannot take activation={name}", "darknet itself does not compute it."
     else:
-        # darknet trains on with ReLU, so only the user knows which one the weights expect.
+        # darknet falls back to ReLU, so only the user knows which one the weights expect.
         cause = f"has activation={name:.40}, which darknet does not know and replaces with ReLU"
         is_comment = "#" in name or ";" in name
         fix = "move the comment to its own line." if is_comment else suggest(name, allowed)
@@ -148,7 +147,7 @@ def _strides(section: Section) -> tuple[int, int]:
     return section.integer("stride_y", stride, 1), section.integer("stride_x", stride, 1)
 
 
-def _convolution(section: Section, at: _Position) -> DarknetLayer:
+def _convolution(section: Section, at: _LayerContext) -> DarknetLayer:
     if "share_index" in section.values:
         raise section.error("share_index is not supported", _EXPORT_INSTEAD, "share_index")
     filters, size = section.integer("filters", 1, 1), section.integer("size", 1, 1)
@@ -176,7 +175,7 @@ def _convolution(section: Section, at: _Position) -> DarknetLayer:
         (side + 2 * padding - size) // step + 1 for side, step in zip(sides, strides, strict=True)
     )
     return Convolution(
-        **at.basics(Volume(filters, height, width)),
+        **at.fields(FeatureShape(filters, height, width)),
         activation=_activation(section, "logistic", ACTIVATIONS),
         kernel_shape=kernel_shape,
         strides=strides,
@@ -187,7 +186,7 @@ def _convolution(section: Section, at: _Position) -> DarknetLayer:
     )
 
 
-def _maxpool(section: Section, at: _Position) -> DarknetLayer:
+def _maxpool(section: Section, at: _LayerContext) -> DarknetLayer:
     size = section.integer("size", section.integer("stride", 1, 1), 1)
     if size > MAX_POOL_SIZE:
         raise section.error(f"has a window of over {MAX_POOL_SIZE:,}", "Reduce size.", "size")
@@ -202,14 +201,14 @@ def _maxpool(section: Section, at: _Position) -> DarknetLayer:
         # Even padding is faster, and gives the same windows unless the last one needs more.
         ends.append(before if (side + 2 * before - size) // step + 1 == sides[-1] else after)
     return MaxPool(
-        **at.basics(Volume(at.previous.channels, *sides)),
+        **at.fields(FeatureShape(at.previous.channels, *sides)),
         size=size,
         strides=strides,
         pads=(before, before, ends[0], ends[1]),
     )
 
 
-def _route(section: Section, at: _Position) -> DarknetLayer:
+def _route(section: Section, at: _LayerContext) -> DarknetLayer:
     sources = at.resolve("layers")
     shapes = [at.shape_of(index) for index in sources]
     _require_same_grid(section, shapes, "layers")
@@ -221,48 +220,48 @@ def _route(section: Section, at: _Position) -> DarknetLayer:
             "groups",
         )
     shape = shapes[0]._replace(channels=sum(shape.channels for shape in shapes) // groups)
-    return RouteLayer(**at.basics(shape, *sources), groups=groups, group_id=group_id)
+    return RouteLayer(**at.fields(shape, *sources), groups=groups, group_id=group_id)
 
 
-def _shortcut(section: Section, at: _Position) -> DarknetLayer:
+def _shortcut(section: Section, at: _LayerContext) -> DarknetLayer:
     if section.values.get("weights_type", "none") != "none":
         raise section.error("weights_type is not supported", _EXPORT_INSTEAD, "weights_type")
     sources = at.resolve("from")
     _require_same_grid(section, [at.previous, *map(at.shape_of, sources)], "from")
     activation = _activation(section, "linear", SHORTCUT_ACTIVATIONS)
-    return DarknetLayer(**at.basics(at.previous, *sources), activation=activation)
+    return DarknetLayer(**at.fields(at.previous, *sources), activation=activation)
 
 
-def _product(section: Section, at: _Position) -> DarknetLayer:
+def _multiply(section: Section, at: _LayerContext) -> DarknetLayer:
     """[sam] and [scale_channels]: the previous layer's output scales an earlier one's."""
     source = at.resolve("from")[0]
     shape = factor = at.shape_of(source)
     if section.kind == "scale_channels":
         by_place = section.integer("scale_wh", 0)
-        factor = shape._replace(channels=1) if by_place else Volume(shape.channels, 1, 1)
+        factor = shape._replace(channels=1) if by_place else FeatureShape(shape.channels, 1, 1)
     if at.previous != factor:
         raise section.error(f"needs {factor} before it, not {at.previous}", _CHECK_SIZE, "from")
     activation = _activation(section, "linear", PLAIN_ACTIVATIONS)
-    return DarknetLayer(**at.basics(shape, source), activation=activation)
+    return DarknetLayer(**at.fields(shape, source), activation=activation)
 
 
-def _upsample(section: Section, at: _Position) -> DarknetLayer:
+def _upsample(section: Section, at: _LayerContext) -> DarknetLayer:
     stride = section.integer("stride", 2, 1)
     channels, height, width = at.previous
-    shape = Volume(channels, height * stride, width * stride)
-    return Upsample(**at.basics(shape), stride=stride, scale=section.real("scale", 1))
+    shape = FeatureShape(channels, height * stride, width * stride)
+    return Upsample(**at.fields(shape), stride=stride, scale=section.real("scale", 1))
 
 
-def _reorg(section: Section, at: _Position) -> DarknetLayer:
+def _reorg(section: Section, at: _LayerContext) -> DarknetLayer:
     stride = section.integer("stride", 1, 1)
     channels, height, width = at.previous
     if height % stride or width % stride or (section.kind == "reorg" and channels % stride**2):
         raise section.error(f"stride={stride} does not divide {at.previous}", _CHECK_SIZE, "stride")
-    shape = Volume(channels * stride**2, height // stride, width // stride)
-    return Reorg(**at.basics(shape), stride=stride)
+    shape = FeatureShape(channels * stride**2, height // stride, width // stride)
+    return DarknetLayer(**at.fields(shape))
 
 
-def _head(section: Section, at: _Position) -> DarknetLayer:
+def _head(section: Section, at: _LayerContext) -> DarknetLayer:
     classes, total = section.integer("classes", 20, 1), section.integer("num", 1, 1)
     numbers = section.reals("anchors")
     pairs = list(zip(numbers[::2], numbers[1::2], strict=False))[:total]
@@ -281,7 +280,7 @@ def _head(section: Section, at: _Position) -> DarknetLayer:
             "classes",
         )
     return YoloLayer(
-        **at.basics(at.previous),
+        **at.fields(at.previous),
         classes=classes,
         anchors=tuple(pairs[index] for index in mask),
         scale_xy=section.real("scale_x_y", 1),
@@ -289,21 +288,21 @@ def _head(section: Section, at: _Position) -> DarknetLayer:
     )
 
 
-def _require_same_grid(section: Section, shapes: list[Volume], key: str) -> None:
+def _require_same_grid(section: Section, shapes: list[FeatureShape], key: str) -> None:
     for shape in shapes:
         if shape[1:] != shapes[0][1:]:
             raise section.error(f"joins {shapes[0]} and {shape}", _CHECK_SIZE, key)
 
 
-_READERS: dict[str, Callable[[Section, _Position], DarknetLayer]] = {
+_READERS: dict[str, Callable[[Section, _LayerContext], DarknetLayer]] = {
     "convolutional": _convolution,
     "maxpool": _maxpool,
-    "avgpool": lambda _, at: DarknetLayer(**at.basics(Volume(at.previous.channels, 1, 1))),
-    "dropout": lambda _, at: DarknetLayer(**at.basics(at.previous)),
+    "avgpool": lambda _, at: DarknetLayer(**at.fields(FeatureShape(at.previous.channels, 1, 1))),
+    "dropout": lambda _, at: DarknetLayer(**at.fields(at.previous)),
     "route": _route,
     "shortcut": _shortcut,
-    "sam": _product,
-    "scale_channels": _product,
+    "sam": _multiply,
+    "scale_channels": _multiply,
     "upsample": _upsample,
     "reorg": _reorg,
     "reorg3d": _reorg,

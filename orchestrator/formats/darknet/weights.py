@@ -17,10 +17,6 @@ BATCH_NORM_EPSILON = 1e-5
 _FLOAT_BYTES = 4
 
 
-def stored_values(layer: Convolution) -> int:
-    return _statistics_count(layer) + math.prod(layer.kernel_shape)
-
-
 def _statistics_count(layer: Convolution) -> int:
     """Biases, then with batch norm also scales, means and variances."""
     return layer.shape.channels * (4 if layer.batch_normalize else 1)
@@ -38,7 +34,7 @@ class WeightsFile:
         for layer in network.layers:
             if isinstance(layer, Convolution):
                 self._offsets[layer.index] = end
-                end += stored_values(layer) * _FLOAT_BYTES
+                end += (_statistics_count(layer) + math.prod(layer.kernel_shape)) * _FLOAT_BYTES
                 if end > size and runs_out_in is None:
                     runs_out_in = layer
         if size != end:

@@ -41,7 +41,7 @@ class OnnxModel(Model):
         if not route.tensorrt.at_least(10):
             graph = expand_instance_norm(graph)
         if self.head.pins_decode:
-            graph = replace(graph, fp32_tensors=graph.fp32_tensors | _after_last_layers(graph))
+            graph = replace(graph, fp32_tensors=graph.fp32_tensors | _decode_tensors(graph))
         return graph
 
     def reference(self) -> Graph:
@@ -69,7 +69,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
             update=options.preprocessing.model_dump(exclude_unset=True)
         )
     channels_last = preprocessing is not None and preprocessing.axes == "nhwc"
-    ranges = input_ranges(graph.inputs, options, channels_last=channels_last)
+    ranges = _input_ranges(graph.inputs, options, channels_last=channels_last)
     if preprocessing and [len(shapes.opt) for shapes in ranges.values()] != [4]:
         raise InputError(
             f"{path} does not take one batch of pictures, so it cannot have preprocessing.",
@@ -100,12 +100,12 @@ def find(name: str, folders: Sequence[Path], options: ModelOptions) -> list[Mode
     return [load(path, options) for path in paths if path.is_file()][:1]
 
 
-def _after_last_layers(graph: Graph) -> frozenset[str]:
+def _decode_tensors(graph: Graph) -> frozenset[str]:
     """A detector's box decode: all that lies between its last trained layers and its outputs."""
     wanted = {spec.name for spec in graph.outputs}
     decode: set[str] = set()
     for node in reversed(graph.proto.graph.node):
-        # YOLOv8's decode holds a small fixed convolution, which is not among the large weights.
+        # YOLOv8's decode contains a small fixed convolution, which is not among the large weights.
         is_trained = node.op_type in ("Conv", "Gemm", "MatMul") and (
             node.input[1] in graph.weights or len(node.input) > 2
         )
@@ -116,7 +116,7 @@ def _after_last_layers(graph: Graph) -> frozenset[str]:
     return frozenset(decode)
 
 
-def input_ranges(
+def _input_ranges(
     inputs: list[TensorSpec], options: ModelOptions, *, channels_last: bool
 ) -> dict[str, ShapeRange]:
     """A range for every input; a static one has equal ends. A dynamic batch defaults to 1."""
@@ -134,12 +134,12 @@ def input_ranges(
     filled = {
         s.name: _fill(s, options, channels_last) for s in inputs if s.name not in options.shape
     }
-    if unsettled := [spec for spec in inputs if 0 in filled.get(spec.name, ())]:
-        first = unsettled[0]
-        flags = " ".join(f"--shape {spec.name}=MIN:OPT:MAX" for spec in unsettled)
+    if unknown := [spec for spec in inputs if 0 in filled.get(spec.name, ())]:
+        first = unknown[0]
+        flags = " ".join(f"--shape {spec.name}=MIN:OPT:MAX" for spec in unknown)
         size_hint = ", or --size WxH" if len(first.shape) == 4 else ""
         raise InputError(
-            f"The input {first.name!r} has the dynamic shape {_written(first)}.",
+            f"The input {first.name!r} has the dynamic shape {_format_shape(first)}.",
             f"Give a range or one shape for each such input: {flags}{size_hint}.",
         )
     ranges = {name: ShapeRange(*[shape] * 3) for name, shape in filled.items()} | options.shape
@@ -147,7 +147,7 @@ def input_ranges(
 
 
 def _fill(spec: TensorSpec, options: ModelOptions, channels_last: bool) -> tuple[int, ...]:
-    """0 stands for a size that nothing settles."""
+    """Apply --batch and --size to an input's shape. A size that stays unknown is 0."""
     shape = [size or 0 for size in spec.shape]
     if shape:
         shape[0] = options.batch or shape[0] or 1
@@ -163,7 +163,7 @@ def _checked(spec: TensorSpec, asked: ShapeRange) -> ShapeRange:
             fixed not in (None, size) for fixed, size in zip(spec.shape, shape, strict=True)
         ):
             raise InputError(
-                f"The file fixes the input {spec.name!r} at {_written(spec)}, "
+                f"The file fixes the input {spec.name!r} at {_format_shape(spec)}, "
                 f"so it cannot be {'x'.join(map(str, shape))}.",
                 "Export the model at that shape, or with dynamic axes.",
             )
@@ -176,5 +176,5 @@ def _checked(spec: TensorSpec, asked: ShapeRange) -> ShapeRange:
     return asked
 
 
-def _written(spec: TensorSpec) -> str:
+def _format_shape(spec: TensorSpec) -> str:
     return "x".join(str(size or "?") for size in spec.shape)

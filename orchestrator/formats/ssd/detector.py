@@ -10,14 +10,14 @@ from orchestrator.errors import InputError
 from orchestrator.formats.ssd import graph_settings
 from orchestrator.formats.ssd.anchors import FeatureMap, anchors_differ, generate_anchors
 from orchestrator.formats.ssd.evaluator import Evaluator
-from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Outline
+from orchestrator.formats.ssd.frozen_graph import Endpoints, FrozenGraph
 from orchestrator.formats.ssd.layers import SsdLayer, read_layers
 from orchestrator.formats.ssd.pipeline_config import (
     BoxScales,
+    NmsSettings,
     PipelineConfig,
     Scoring,
-    Suppression,
-    tidy,
+    rounded,
 )
 from orchestrator.options import Size
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Detector:
-    outline: Outline
+    endpoints: Endpoints
     size: Size
     preprocessor: graph_settings.Preprocessor
     layers: dict[str, SsdLayer]
@@ -37,12 +37,12 @@ class Detector:
     """Rows of ymin, xmin, ymax, xmax, as fractions of the image."""
     box_scales: BoxScales
     scoring: Scoring
-    suppression: Suppression
+    suppression: NmsSettings
     input_order: tuple[int, ...]
 
     @property
     def rows(self) -> int:
-        """How many detections an engine gives. NVIDIA's plugins read past fewer anchors."""
+        """How many detections an engine gives. NVIDIA's plugins overrun with fewer anchors."""
         return min(self.suppression.max_detections, len(self.anchors))
 
     @property
@@ -60,8 +60,8 @@ class Detector:
             "anchors": len(self.anchors),
             "feature_maps": [f"{grid.width}x{grid.height}" for grid in self.maps],
             "normalisation": {
-                "scale": [tidy(value) for value in self.preprocessor.scale],
-                "shift": [tidy(value) for value in self.preprocessor.shift],
+                "scale": [rounded(value) for value in self.preprocessor.scale],
+                "shift": [rounded(value) for value in self.preprocessor.shift],
             },
             "box_scales": asdict(self.box_scales),
             "scores": str(self.scoring),
@@ -71,37 +71,37 @@ class Detector:
 
 
 def read_detector(
-    graph: FrozenGraph, outline: Outline, config: PipelineConfig, wanted_size: Size | None
+    graph: FrozenGraph, endpoints: Endpoints, config: PipelineConfig, wanted_size: Size | None
 ) -> Detector:
-    sources = _Sources(graph, config)
-    preprocessor = graph_settings.read_preprocessor(graph, outline.image)
-    size = sources.size(preprocessor.size, wanted_size)
-    layers = read_layers(graph, outline, size)
-    tensors = _blank_tensors(graph, outline, layers)
-    logits = tensors[outline.classes.joined]
-    maps = _feature_maps(graph, outline, layers, logits)
+    reconciler = _Reconciler(graph, config)
+    preprocessor = graph_settings.read_preprocessor(graph, endpoints.image)
+    size = reconciler.size(preprocessor.size, wanted_size)
+    layers = read_layers(graph, endpoints, size)
+    tensors = _zero_tensors(graph, endpoints, layers)
+    logits = tensors[endpoints.classes.joined]
+    maps = _feature_maps(graph, endpoints, layers, logits)
     classes = logits.shape[-1]
-    anchors, box_scales = graph_settings.read_box_coding(graph, outline, tensors) or (None, None)
-    scoring = graph_settings.read_scoring(graph, outline, logits)
+    anchors, box_scales = graph_settings.read_box_coding(graph, endpoints, tensors) or (None, None)
+    scoring = graph_settings.read_scoring(graph, endpoints, logits)
     # NMS is chosen at export, and published configs often differ from their graphs on it.
     suppression = graph_settings.read_suppression(graph, classes) or config.suppression
     return Detector(
-        outline,
+        endpoints,
         size,
         preprocessor,
         layers,
         maps,
-        sources.agreed("classes, with the background", classes, config.classes),
-        sources.anchors(anchors, maps, size),
-        sources.agreed("box scales", box_scales, config.box_scales),
-        sources.agreed("score function", scoring, config.scoring),
-        sources.required("NMS settings", suppression),
-        graph_settings.read_input_order(graph, outline),
+        reconciler.agreed("classes, with the background", classes, config.classes),
+        reconciler.anchors(anchors, maps, size),
+        reconciler.agreed("box scales", box_scales, config.box_scales),
+        reconciler.agreed("score function", scoring, config.scoring),
+        reconciler.required("NMS settings", suppression),
+        graph_settings.read_input_order(graph, endpoints),
     )
 
 
-def _blank_tensors(
-    graph: FrozenGraph, outline: Outline, layers: dict[str, SsdLayer]
+def _zero_tensors(
+    graph: FrozenGraph, endpoints: Endpoints, layers: dict[str, SsdLayer]
 ) -> dict[str, Array]:
     """Zeros in the shape of each tensor of the network, as TensorFlow lays it out."""
     tensors = {
@@ -109,15 +109,16 @@ def _blank_tensors(
         for name, layer in layers.items()
     }
     run = Evaluator(graph, tensors)
-    return tensors | {name: run(name) for name in (outline.boxes.joined, outline.classes.joined)}
+    joins = (endpoints.boxes.joined, endpoints.classes.joined)
+    return tensors | {name: run(name) for name in joins}
 
 
 def _feature_maps(
-    graph: FrozenGraph, outline: Outline, layers: dict[str, SsdLayer], logits: Array
+    graph: FrozenGraph, endpoints: Endpoints, layers: dict[str, SsdLayer], logits: Array
 ) -> tuple[FeatureMap, ...]:
     boxes, classes = (
         [layers[tensor].shape for tensor in heads.maps]
-        for heads in (outline.boxes, outline.classes)
+        for heads in (endpoints.boxes, endpoints.classes)
     )
     maps = tuple(FeatureMap(height, width, depth // 4) for depth, height, width in boxes)
 
@@ -131,7 +132,9 @@ def _feature_maps(
 
 
 @dataclass(frozen=True)
-class _Sources:
+class _Reconciler:
+    """Takes each setting from the graph or the config, and checks that the two agree."""
+
     graph: FrozenGraph
     config: PipelineConfig
 
@@ -144,7 +147,7 @@ class _Sources:
         return value
 
     def agreed(self, what: str, in_graph: T | None, in_config: T | None) -> T:
-        """Values are compared as they are shown, which leaves out what only a graph can tell."""
+        """Values are compared as text, which leaves out the details that a config lacks."""
         if None not in (in_graph, in_config) and str(in_graph) != str(in_config):
             raise self._contradiction(what, f"the graph has {in_graph}, and the config {in_config}")
         return self.required(what, in_graph or in_config)

@@ -56,8 +56,8 @@ class Evaluator:
         return outputs
 
 
-def limited(shape: Sequence[int] | Array) -> tuple[int, ...]:
-    """A shape that is safe to allocate."""
+def _checked_shape(shape: Sequence[int] | Array) -> tuple[int, ...]:
+    """Return the shape, or raise if it is too large to allocate."""
     sides = tuple(int(side) for side in shape[:33])
     if min(sides, default=0) < 0 or math.prod(sides) > MAX_TENSOR_VALUES:
         raise ValueError(f"its shape {sides} is outside the limit of {MAX_TENSOR_VALUES:,} values")
@@ -73,7 +73,7 @@ def _type(number: int) -> tuple[str, str]:
 def _constant(node: Node) -> Array:
     tensor = node.attribute("value").tensor
     dtype, field = _type(tensor.dtype)
-    shape = limited([dim.size for dim in tensor.tensor_shape.dim])
+    shape = _checked_shape([dim.size for dim in tensor.tensor_shape.dim])
     if content := tensor.tensor_content:
         return np.frombuffer(content, dtype).reshape(shape)
     # The last listed value stands for all that follow it.
@@ -85,24 +85,24 @@ def _constant(node: Node) -> Array:
 
 def _broadcasting(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     def run(_: Node, first: Array, second: Array) -> Array:
-        limited(np.broadcast_shapes(first.shape, second.shape))
+        _checked_shape(np.broadcast_shapes(first.shape, second.shape))
         return function(first, second)
 
     return run
 
 
-def _joining(parts: Sequence[Array]) -> Sequence[Array]:
-    limited([sum(part.size for part in parts)])
+def _checked_parts(parts: Sequence[Array]) -> Sequence[Array]:
+    _checked_shape([sum(part.size for part in parts)])
     return parts
 
 
 def _range(_: Node, start: Array, stop: Array, step: Array) -> Array:
-    limited([abs(math.ceil((stop.item() - start.item()) / step.item()))])
+    _checked_shape([abs(math.ceil((stop.item() - start.item()) / step.item()))])
     return np.arange(start.item(), stop.item(), step.item(), dtype=start.dtype)
 
 
 def _tile(_: Node, source: Array, counts: Array) -> Array:
-    limited([source.size, *np.maximum(counts, 1)])
+    _checked_shape([source.size, *np.maximum(counts, 1)])
     return np.tile(source, counts)
 
 
@@ -153,14 +153,14 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Shape": lambda _, x: np.array(x.shape, np.int32),
     "Rank": lambda _, x: np.int32(x.ndim),
     "Range": _range,
-    "Fill": lambda _, shape, value: np.full(limited(shape), value),
+    "Fill": lambda _, shape, value: np.full(_checked_shape(shape), value),
     "Tile": _tile,
     "Reshape": lambda _, x, shape: x.reshape(shape),
     "ExpandDims": lambda _, x, axis: np.expand_dims(x, axis.item()),
     "Squeeze": lambda node, x: x.squeeze(tuple(node.attribute("squeeze_dims").list.i) or None),
     "Transpose": lambda _, x, order: x.transpose(order),
-    "ConcatV2": lambda _, *inputs: np.concatenate(_joining(inputs[:-1]), inputs[-1].item()),
-    "Pack": lambda node, *parts: np.stack(_joining(parts), node.attribute("axis").i),
+    "ConcatV2": lambda _, *inputs: np.concatenate(_checked_parts(inputs[:-1]), inputs[-1].item()),
+    "Pack": lambda node, *parts: np.stack(_checked_parts(parts), node.attribute("axis").i),
     "Unpack": _unpack,
     "Slice": _slice,
     "StridedSlice": _strided_slice,

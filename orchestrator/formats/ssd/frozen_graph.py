@@ -53,7 +53,7 @@ class FrozenGraph:
     def upstream(
         self, tensors: Iterable[str], stop: Callable[[Node], bool] = lambda _: False
     ) -> list[Node]:
-        """The nodes behind `tensors`, as far as those that `stop` accepts.
+        """The nodes that `tensors` depend on, back as far as those that `stop` accepts.
 
         Each comes after its inputs, unless they form a loop.
         """
@@ -76,7 +76,7 @@ class FrozenGraph:
 
     @contextmanager
     def reading(self, node: Node) -> Iterator[None]:
-        """Blame `node` for whatever its inputs and attributes make go wrong in this block."""
+        """Turn an error from bad inputs or attributes into an `InputError` that names `node`."""
         try:
             yield
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
@@ -122,14 +122,16 @@ class Predictors:
 
 
 @dataclass(frozen=True)
-class Outline:
+class Endpoints:
+    """Where the network starts and ends, between the exporter's pre- and postprocessing."""
+
     image: str
     """The resized and normalised image that the first layer reads."""
     boxes: Predictors
     classes: Predictors
 
 
-def find_outline(graph: FrozenGraph) -> Outline:
+def find_endpoints(graph: FrozenGraph) -> Endpoints:
     # The exporter names the two joins in no fixed order.
     joins = [node for node in graph.nodes.values() if re.fullmatch(r"concat(_\d)?", node.name)]
     found = [heads for join in joins if (heads := _heads_of(graph, join))]
@@ -145,7 +147,7 @@ def find_outline(graph: FrozenGraph) -> Outline:
     images = [node.name for node in network if is_preprocessing(node)]
     if len(images) != 1:
         raise graph.error("its network does not start at one picture from a Preprocessor")
-    return Outline(images[0], boxes[0], classes[0])
+    return Endpoints(images[0], boxes[0], classes[0])
 
 
 def _heads_of(graph: FrozenGraph, join: Node) -> Predictors | None:

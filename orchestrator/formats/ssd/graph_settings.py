@@ -11,16 +11,18 @@ import numpy as np
 
 from orchestrator.arrays import Array
 from orchestrator.formats.ssd.evaluator import Evaluator
-from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Node, Outline
+from orchestrator.formats.ssd.frozen_graph import Endpoints, FrozenGraph, Node
 from orchestrator.formats.ssd.layers import ARITHMETIC, SsdLayer, affine_of
-from orchestrator.formats.ssd.pipeline_config import BoxScales, Scoring, Suppression, tidy
+from orchestrator.formats.ssd.pipeline_config import BoxScales, NmsSettings, Scoring, rounded
 from orchestrator.options import MAX_SIDE, Size
 
-SCOPE = "Postprocessor"
+POSTPROCESSOR = "Postprocessor"
 
 
 @dataclass(frozen=True)
 class Preprocessor:
+    """What the graph does to an image: it resizes it, then scales and shifts it."""
+
     size: Size | None
     """None if the graph takes any size, and does not resize."""
     scale: Array
@@ -53,10 +55,10 @@ def read_preprocessor(graph: FrozenGraph, image: str) -> Preprocessor:
                     inputs = (pixels.get(tensor) or constant(tensor) for tensor in node.inputs)
                     pixels[node.name] = affine_of(node, *inputs)
     with graph.reading(graph.producer(image)):
-        return Preprocessor(_size(graph, resizing), *pixels[image].affine or unchanged)
+        return Preprocessor(_input_size(graph, resizing), *pixels[image].affine or unchanged)
 
 
-def _size(graph: FrozenGraph, resizing: list[Node]) -> Size | None:
+def _input_size(graph: FrozenGraph, resizing: list[Node]) -> Size | None:
     resizes = [node for node in resizing if node.op.startswith("Resize")]
     for node in resizes or [node for node in resizing if node.op == "Placeholder"]:
         with graph.reading(node):
@@ -74,16 +76,16 @@ def _size(graph: FrozenGraph, resizing: list[Node]) -> Size | None:
 
 
 def read_box_coding(
-    graph: FrozenGraph, outline: Outline, tensors: Mapping[str, Array]
+    graph: FrozenGraph, endpoints: Endpoints, tensors: Mapping[str, Array]
 ) -> tuple[Array, BoxScales] | None:
     """Anchors (ymin, xmin, ymax, xmax) and scales. `tensors` gives the network's shapes."""
-    stacks = [node for node in graph.in_scope(f"{SCOPE}/Decode") if node.op == "Pack"]
+    stacks = [node for node in graph.in_scope(f"{POSTPROCESSOR}/Decode") if node.op == "Pack"]
     if not stacks:
         return None
-    shape = tensors[outline.boxes.joined].shape
+    shape = tensors[endpoints.boxes.joined].shape
 
     def decode(offsets: Array) -> tuple[Array, Array]:
-        feeds = {**tensors, outline.boxes.joined: offsets.reshape(shape)}
+        feeds = {**tensors, endpoints.boxes.joined: offsets.reshape(shape)}
         corners = Evaluator(graph, feeds)(stacks[-1].name).T.reshape(offsets.shape)
         return (corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]
 
@@ -95,38 +97,35 @@ def read_box_coding(
             moved, resized = decode(offsets)
             return np.hstack([(moved - centres) / sizes, np.log(resized / sizes)])
 
-        scales = BoxScales(*map(tidy, 1 / np.median(response(zeros + 0.5) * 2, axis=0)))
+        scales = BoxScales(*map(rounded, 1 / np.median(response(zeros + 0.5) * 2, axis=0)))
         trial = np.sin(np.arange(zeros.size)).reshape(-1, 4)
         if not np.allclose(response(trial), trial / astuple(scales), rtol=1e-3, atol=1e-4):
             raise ValueError("its boxes are not those of a faster_rcnn_box_coder")
         return np.hstack([centres - sizes / 2, centres + sizes / 2]), scales
 
 
-def read_scoring(graph: FrozenGraph, outline: Outline, logits: Array) -> Scoring | None:
-    nodes = [node for node in graph.in_scope(SCOPE) if node.name.count("/") == 1]
+def read_scoring(graph: FrozenGraph, endpoints: Endpoints, logits: Array) -> Scoring | None:
+    nodes = [node for node in graph.in_scope(POSTPROCESSOR) if node.name.count("/") == 1]
     converters = [node for node in nodes if node.op in ("Sigmoid", "Softmax")] or [
         node for node in nodes if node.name.endswith("/convert_scores")
     ]
     if not converters:
         return None
     converter = converters[0]
-    run = Evaluator(graph, {outline.classes.joined: np.ones_like(logits)})
+    run = Evaluator(graph, {endpoints.classes.joined: np.ones_like(logits)})
     with graph.reading(converter):
-        if not any(node.op == "Slice" and _drops_background(node, run) for node in nodes):
+        slice_starts = (run(node.inputs[1]).tolist() for node in nodes if node.op == "Slice")
+        if [0, 0, 1] not in slice_starts:
             raise ValueError("only a model with a background class is supported")
         seen = run(converter.inputs[0])
-        logit_scale = tidy(1 / seen.item(0))
+        logit_scale = rounded(1 / seen.item(0))
         if converter.op == "Softmax":
             return Scoring("softmax", logit_scale, seen.shape[-1] == logits.shape[-1])
         return Scoring("sigmoid" if converter.op == "Sigmoid" else "identity", logit_scale)
 
 
-def _drops_background(slicing: Node, run: Evaluator) -> bool:
-    return bool(run(slicing.inputs[1]).tolist() == [0, 0, 1])
-
-
-def read_suppression(graph: FrozenGraph, classes: int) -> Suppression | None:
-    nodes = graph.in_scope(SCOPE)
+def read_suppression(graph: FrozenGraph, classes: int) -> NmsSettings | None:
+    nodes = graph.in_scope(POSTPROCESSOR)
     suppressions = [node for node in nodes if "NonMaxSuppression" in node.op]
     if not suppressions:
         return None
@@ -143,7 +142,9 @@ def read_suppression(graph: FrozenGraph, classes: int) -> Suppression | None:
     with graph.reading(first):
         if first.op == "CombinedNonMaxSuppression":
             total, iou, threshold = (run(tensor).item() for tensor in first.inputs[3:])
-            return Suppression(max(tidy(threshold), 0), tidy(iou), int(total), clips_first=False)
+            return NmsSettings(
+                max(rounded(threshold), 0), rounded(iou), int(total), clips_first=False
+            )
 
         if len(suppressions) != classes - 1:
             raise ValueError("only NMS within each class is supported")
@@ -162,18 +163,18 @@ def read_suppression(graph: FrozenGraph, classes: int) -> Suppression | None:
         if not totals:
             return None
         clips_first = any("/ClipToWindow" in node.name for node in before)
-        return Suppression(
-            tidy(threshold), tidy(iou), int(constant_operand(totals[0])), clips_first
+        return NmsSettings(
+            rounded(threshold), rounded(iou), int(constant_operand(totals[0])), clips_first
         )
 
 
-def read_input_order(graph: FrozenGraph, outline: Outline) -> tuple[int, ...]:
+def read_input_order(graph: FrozenGraph, endpoints: Endpoints) -> tuple[int, ...]:
     """Where boxes, scores and anchors come among the inputs of the Postprocessor, as one node."""
-    roles = {outline.boxes.joined: "boxes", outline.classes.joined: "scores"}
+    roles = {endpoints.boxes.joined: "boxes", endpoints.classes.joined: "scores"}
     met = []
-    for node in graph.in_scope(SCOPE):
+    for node in graph.in_scope(POSTPROCESSOR):
         for tensor in node.inputs:
-            if not tensor.startswith((SCOPE, "Preprocessor")):
+            if not tensor.startswith((POSTPROCESSOR, "Preprocessor")):
                 source = graph.upstream([tensor], lambda node: node.op != "Squeeze")[0]
                 met.append(roles.get(source.name, "anchors"))
     wanted = ["boxes", "scores", "anchors"]

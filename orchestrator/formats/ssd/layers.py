@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestrator.arrays import Array
 from orchestrator.formats.ssd.evaluator import Evaluator
-from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Node, Outline
+from orchestrator.formats.ssd.frozen_graph import Endpoints, FrozenGraph, Node
 from orchestrator.formats.ssd.schema import Value
 from orchestrator.options import MAX_SIDE, Size
 
@@ -28,15 +28,15 @@ class SsdLayer:
     attributes: dict[str, Any] = field(default_factory=dict)
     kernel: Array | None = None
     affine: tuple[Array, Array] | None = None
-    """For `Conv` and `Affine`: each output channel is multiplied, then added to, by these."""
+    """For `Conv` and `Affine`: the scale and the shift of each output channel."""
 
 
-def read_layers(graph: FrozenGraph, outline: Outline, size: Size) -> dict[str, SsdLayer]:
+def read_layers(graph: FrozenGraph, endpoints: Endpoints, size: Size) -> dict[str, SsdLayer]:
     """The layer that gives each tensor of the network, inputs first."""
-    layers = {outline.image: SsdLayer(outline.image, "Input", (3, size.height, size.width))}
+    layers = {endpoints.image: SsdLayer(endpoints.image, "Input", (3, size.height, size.width))}
     constant = Evaluator(graph)
-    maps = outline.boxes.maps + outline.classes.maps
-    for node in graph.upstream(maps, lambda node: node.name == outline.image):
+    maps = endpoints.boxes.maps + endpoints.classes.maps
+    for node in graph.upstream(maps, lambda node: node.name == endpoints.image):
         if node.name in layers or not any(tensor in layers for tensor in node.inputs):
             continue
         if node.op not in _READERS:
@@ -76,9 +76,8 @@ def affine_of(node: Node, first: SsdLayer | Array, second: SsdLayer | Array) -> 
         return _fold(node, first, *terms.get(node.op, (1, value)))
     if isinstance(second, SsdLayer) and not isinstance(first, SsdLayer) and node.op != "RealDiv":
         value = _per_channel(first, second)
-        return _fold(
-            node, second, *{"Sub": (-1, value), "Mul": (value, 0)}.get(node.op, (1, value))
-        )
+        terms = {"Sub": (-1, value), "Mul": (value, 0)}
+        return _fold(node, second, *terms.get(node.op, (1, value)))
     raise ValueError("it does not scale or shift a feature map by a constant")
 
 
@@ -128,7 +127,7 @@ def _spatial(node: Node, key: str) -> list[int]:
     return [height, width]
 
 
-def _slide(
+def _sliding_window(
     node: Node, source: SsdLayer, window: Sequence[int]
 ) -> tuple[tuple[int, ...], dict[str, Any]]:
     """The height and width that a sliding window leaves, and its ONNX attributes."""
@@ -152,7 +151,7 @@ def _slide(
 
 def _convolution(node: Node, source: SsdLayer, kernel: Array) -> SsdLayer:
     height, width, channels, filters = _array(kernel).shape
-    sides, attributes = _slide(node, source, (height, width))
+    sides, attributes = _sliding_window(node, source, (height, width))
     if channels != source.shape[0] or not filters:
         raise ValueError(f"its kernel {kernel.shape} does not fit {source.shape[0]} channels")
     if node.op == "DepthwiseConv2dNative":
@@ -165,7 +164,7 @@ def _convolution(node: Node, source: SsdLayer, kernel: Array) -> SsdLayer:
 
 
 def _pool(node: Node, source: SsdLayer) -> SsdLayer:
-    sides, attributes = _slide(node, source, _spatial(node, "ksize"))
+    sides, attributes = _sliding_window(node, source, _spatial(node, "ksize"))
     op = "MaxPool" if node.op == "MaxPool" else "AveragePool"
     return SsdLayer(node.name, op, (source.shape[0], *sides), (source,), attributes)
 
@@ -176,9 +175,8 @@ def _pad(node: Node, source: SsdLayer, amounts: Array) -> SsdLayer:
         raise ValueError("only height and width can be padded")
     channels, height, width = _feature_map(source).shape
     shape = (channels, top + height + bottom, left + width + right)
-    return SsdLayer(
-        node.name, "Pad", shape, (source,), {"pads": [0, 0, top, left, 0, 0, bottom, right]}
-    )
+    pads = [0, 0, top, left, 0, 0, bottom, right]
+    return SsdLayer(node.name, "Pad", shape, (source,), {"pads": pads})
 
 
 def _concat(node: Node, *inputs: SsdLayer | Array) -> SsdLayer:

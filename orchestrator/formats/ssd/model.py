@@ -16,9 +16,9 @@ from orchestrator.options import ModelOptions, Options, Preprocessing, Size
 
 if TYPE_CHECKING:
     from orchestrator.formats.ssd.detector import Detector
-    from orchestrator.formats.ssd.frozen_graph import FrozenGraph, Outline
+    from orchestrator.formats.ssd.frozen_graph import Endpoints, FrozenGraph
     from orchestrator.formats.ssd.pipeline_config import PipelineConfig
-    from orchestrator.formats.ssd.to_onnx import Ending
+    from orchestrator.formats.ssd.to_onnx import OutputForm
     from orchestrator.graph.graph import Graph
 
 NAMES = (
@@ -39,7 +39,7 @@ class SsdModel(Model):
     format = "ssd"
 
     frozen: FrozenGraph = field(repr=False, compare=False)
-    outline: Outline = field(repr=False, compare=False)
+    endpoints: Endpoints = field(repr=False, compare=False)
     config: PipelineConfig
     size: Size | None
     raw_outputs: bool
@@ -48,7 +48,7 @@ class SsdModel(Model):
     def detector(self) -> Detector:
         from orchestrator.formats.ssd.detector import read_detector
 
-        return read_detector(self.frozen, self.outline, self.config, self.size)
+        return read_detector(self.frozen, self.endpoints, self.config, self.size)
 
     def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
         if options.route == "onnx":
@@ -57,11 +57,10 @@ class SsdModel(Model):
         if obstacle is None:
             plugins = () if tensorrt.at_least(7) else ("flatten_concat",)
             return Route("native", tensorrt, plugins=plugins)
-        if options.route is None and (self.raw_outputs or _builds_nms(tensorrt)):
+        has_onnx_route = self.raw_outputs or _builds_nms(tensorrt)
+        if options.route is None and (has_onnx_route or tensorrt.generation == "rtx"):
             return self._onnx_route(tensorrt)
-        if options.route is None and tensorrt.generation == "rtx":
-            raise self._no_nms(tensorrt)
-        if self.raw_outputs or _builds_nms(tensorrt):
+        if has_onnx_route:
             remedy = "Use --route onnx."
         else:
             remedy = "Use --route onnx with TensorRT 8, 10 or 11, or here with --raw-outputs."
@@ -70,13 +69,11 @@ class SsdModel(Model):
     def graph(self, route: Route) -> Graph:
         # TensorRT 11 dropped the plugin. Before it, the plugin is the safer form, as no shape in
         # the graph then depends on the image.
-        ending: Ending = "operator" if route.tensorrt.at_least(11) else "plugin"
-        return self._to_graph(route.tensorrt.opset, ending)
+        form: OutputForm = "operator" if route.tensorrt.at_least(11) else "plugin"
+        return self._to_graph(route.tensorrt.opset, form)
 
     def reference(self) -> Graph:
-        from orchestrator.graph.builder import REFERENCE_OPSET
-
-        return self._to_graph(REFERENCE_OPSET, "operator")
+        return self._to_graph(self.reference_opset, "operator")
 
     def native_source(self, route: Route, scratch: Path) -> NativeSource:
         from orchestrator.formats.ssd.native import uff_source
@@ -86,10 +83,10 @@ class SsdModel(Model):
     def describe(self) -> dict[str, Any]:
         return self.detector.describe()
 
-    def _to_graph(self, opset: int, ending: Ending) -> Graph:
-        from orchestrator.formats.ssd.to_onnx import to_graph
+    def _to_graph(self, opset: int, form: OutputForm) -> Graph:
+        from orchestrator.formats.ssd.to_onnx import to_onnx
 
-        return to_graph(self.detector, self.name, opset, "raw" if self.raw_outputs else ending)
+        return to_onnx(self.detector, self.name, opset, "raw" if self.raw_outputs else form)
 
     def _native_obstacle(self, tensorrt: TensorRTCapabilities) -> str | None:
         if tensorrt.at_least(10):
@@ -109,16 +106,13 @@ class SsdModel(Model):
                 "execute_async need execute_async_v2 or later, and NMS_1's count is a float."
             )
         else:
-            raise self._no_nms(tensorrt)
+            native = "" if tensorrt.at_least(10) else "--route native, or "
+            raise Blocked(
+                f"The NMS of {self.name} cannot be built from ONNX with {tensorrt}.",
+                f"Use {native}--raw-outputs for boxes and scores without NMS, "
+                "or --route onnx with TensorRT 8, 10 or 11.",
+            )
         return Route("onnx", tensorrt, warnings=(warning,))
-
-    def _no_nms(self, tensorrt: TensorRTCapabilities) -> Blocked:
-        native = "" if tensorrt.at_least(10) else "--route native, or "
-        return Blocked(
-            f"The NMS of {self.name} cannot be built from ONNX with {tensorrt}.",
-            f"Use {native}--raw-outputs for boxes and scores without NMS, "
-            "or --route onnx with TensorRT 8, 10 or 11.",
-        )
 
 
 def _builds_nms(tensorrt: TensorRTCapabilities) -> bool:
@@ -126,7 +120,7 @@ def _builds_nms(tensorrt: TensorRTCapabilities) -> bool:
 
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
-    from orchestrator.formats.ssd.frozen_graph import find_outline, read_graph
+    from orchestrator.formats.ssd.frozen_graph import find_endpoints, read_graph
     from orchestrator.formats.ssd.pipeline_config import PipelineConfig, find_config, read_config
 
     _refuse_foreign_options(path, options)
@@ -142,7 +136,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         preprocessing=PREPROCESSING,
         head=head_for(None if options.raw_outputs else "ssd"),
         frozen=frozen,
-        outline=find_outline(frozen),
+        endpoints=find_endpoints(frozen),
         config=read_config(config) if config else PipelineConfig(),
         size=options.size,
         raw_outputs=options.raw_outputs,

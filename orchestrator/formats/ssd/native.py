@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.formats.base import NativeSource, Route
 from orchestrator.formats.ssd.anchors import anchors_differ, generate_anchors
 from orchestrator.formats.ssd.detector import Detector
-from orchestrator.formats.ssd.pipeline_config import AnchorRecipe, Scoring, spread_scales
+from orchestrator.formats.ssd.pipeline_config import AnchorSettings, Scoring, spread_scales
 from orchestrator.job_format import UffSource, UffSpec
 from orchestrator.options import Size
 
@@ -30,16 +30,16 @@ def native_obstacle(detector: Detector) -> str | None:
 
 
 def uff_source(detector: Detector, graph: Path, route: Route) -> NativeSource:
-    outline, settings = detector.outline, detector.suppression
+    endpoints, settings = detector.endpoints, detector.suppression
     shape = [3, detector.size.height, detector.size.width]
     job = UffSpec(
         graph="in/model.pb",
-        input={"replaces": outline.image, "shape": shape},
-        box_heads=[node.name for node in outline.boxes.reshapes],
-        class_heads=[node.name for node in outline.classes.reshapes],
+        input={"replaces": endpoints.image, "shape": shape},
+        box_heads=[node.name for node in endpoints.boxes.reshapes],
+        class_heads=[node.name for node in endpoints.classes.reshapes],
         plugin_fields={
             "GridAnchor_TRT": _anchor_fields(detector),
-            # Ours, which stands in where TensorRT has none, takes no fields.
+            # Our own plugin, used where TensorRT has none, takes no fields.
             "FlattenConcat_TRT": {} if route.plugins else {"axis": 1, "ignoreBatch": 0},
             "NMS_TRT": {
                 "shareLocation": 1,
@@ -57,12 +57,7 @@ def uff_source(detector: Detector, graph: Path, route: Route) -> NativeSource:
             },
         },
     )
-    source = UffSource(
-        file="in/model.uff",
-        inputs={"Input": shape},
-        outputs=["NMS"],
-        max_batch=1,
-    )
+    source = UffSource(file="in/model.uff", inputs={"Input": shape}, outputs=["NMS"], max_batch=1)
     return NativeSource(source, {"model.pb": graph}, {"NMS": "NMS", "NMS_1": "NMS_1"}, job)
 
 
@@ -79,8 +74,8 @@ def _anchor_fields(detector: Detector) -> dict[str, Any]:
     # The plugin gives its lowest layer the first three ratios, and TensorFlow always these.
     if ratios[:3] != [1, 2, 0.5]:
         raise ValueError(f"its aspect ratios are {ratios}, which do not start 1, 2, 0.5")
-    recipe = AnchorRecipe(spread_scales(smallest, largest, len(maps)), tuple(ratios))
-    if difference := anchors_differ(detector.anchors, generate_anchors(recipe, maps, Size(1, 1))):
+    settings = AnchorSettings(spread_scales(smallest, largest, len(maps)), tuple(ratios))
+    if difference := anchors_differ(detector.anchors, generate_anchors(settings, maps, Size(1, 1))):
         raise ValueError(difference)
     box = detector.box_scales
     return {

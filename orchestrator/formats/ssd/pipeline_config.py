@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 from orchestrator.errors import InputError
 from orchestrator.formats.prototxt import Block, read_prototxt
@@ -14,11 +14,6 @@ ScoreFunction = Literal["identity", "sigmoid", "softmax"]
 MAX_DETECTIONS = 3840  # TensorRT's limit for TopK, which is under that of its NMS plugins.
 MAX_FEATURE_MAPS = 32
 
-_SCORE_FUNCTIONS: dict[str, ScoreFunction] = {
-    "IDENTITY": "identity",
-    "SIGMOID": "sigmoid",
-    "SOFTMAX": "softmax",
-}
 
 T = TypeVar("T")
 _Pairs = tuple[tuple[int, int], ...]
@@ -59,9 +54,7 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class Suppression:
-    """The settings of non-maximum suppression."""
-
+class NmsSettings:
     score_threshold: float
     iou_threshold: float
     max_detections: int
@@ -75,13 +68,13 @@ class Suppression:
             raise ValueError(f"max_total_detections must be from 1 to {MAX_DETECTIONS}")
 
 
-def tidy(value: float) -> float:
-    """The number that someone wrote, without the noise of float32."""
+def rounded(value: float) -> float:
+    """Round to five digits, which recovers the number that was stored as float32."""
     return float(f"{value:.5g}")
 
 
 @dataclass(frozen=True)
-class AnchorRecipe:
+class AnchorSettings:
     """The settings of an `ssd_anchor_generator`. Pairs are height, then width."""
 
     scales: tuple[float, ...]
@@ -105,16 +98,16 @@ class AnchorRecipe:
 
 @dataclass(frozen=True)
 class PipelineConfig:
-    """A part is None where the config leaves it out, or uses a kind that only a graph can tell."""
+    """A part is None where the config leaves it out, or uses a kind that is not read here."""
 
     path: Path | None = None
     classes: int | None = None
     """With the background."""
     size: Size | None = None
-    anchors: AnchorRecipe | None = None
+    anchors: AnchorSettings | None = None
     box_scales: BoxScales | None = None
     scoring: Scoring | None = None
-    suppression: Suppression | None = None
+    suppression: NmsSettings | None = None
 
 
 def find_config(graph: Path) -> Path | None:
@@ -165,18 +158,21 @@ def _size(resizer: Block) -> Size:
     return size
 
 
-def _anchors(block: Block) -> AnchorRecipe:
+def _anchors(block: Block) -> AnchorSettings:
     def pairs(what: str) -> _Pairs:
         heights, widths = block.integers(f"height_{what}"), block.integers(f"width_{what}")
         if len(heights) != len(widths):
             raise ValueError(f"each height_{what} needs its width_{what}")
         return tuple(zip(heights, widths, strict=True))
 
-    smallest, largest = tidy(block.number("min_scale", 0.2)), tidy(block.number("max_scale", 0.95))
+    smallest, largest = (
+        rounded(block.number("min_scale", 0.2)),
+        rounded(block.number("max_scale", 0.95)),
+    )
     layers = block.integer("num_layers", 6)
-    recipe = AnchorRecipe(
-        tuple(map(tidy, block.numbers("scales"))) or spread_scales(smallest, largest, layers),
-        tuple(map(tidy, block.numbers("aspect_ratios"))),
+    settings = AnchorSettings(
+        tuple(map(rounded, block.numbers("scales"))) or spread_scales(smallest, largest, layers),
+        tuple(map(rounded, block.numbers("aspect_ratios"))),
         block.number("interpolated_scale_aspect_ratio", 1),
         block.flag("reduce_boxes_in_lowest_layer", True),
         (block.number("base_anchor_height", 1), block.number("base_anchor_width", 1)),
@@ -184,24 +180,24 @@ def _anchors(block: Block) -> AnchorRecipe:
         pairs("offset"),
     )
     block.refuse_others()
-    return recipe
+    return settings
 
 
 def _box_scales(coder: Block) -> BoxScales:
     defaults = {"y_scale": 10, "x_scale": 10, "height_scale": 5, "width_scale": 5}
-    scales = BoxScales(*(tidy(coder.number(key, value)) for key, value in defaults.items()))
+    scales = BoxScales(*(rounded(coder.number(key, value)) for key, value in defaults.items()))
     coder.refuse_others()
     return scales
 
 
 def _scoring(block: Block) -> Scoring:
-    converter = block.choice("score_converter", tuple(_SCORE_FUNCTIONS), "IDENTITY")
-    return Scoring(_SCORE_FUNCTIONS[converter], tidy(block.number("logit_scale", 1)))
+    converter = block.choice("score_converter", ("IDENTITY", "SIGMOID", "SOFTMAX"), "IDENTITY")
+    return Scoring(cast(ScoreFunction, converter.lower()), rounded(block.number("logit_scale", 1)))
 
 
-def _suppression(block: Block) -> Suppression:
-    return Suppression(
-        tidy(block.number("score_threshold", 0)),
-        tidy(block.number("iou_threshold", 0.6)),
+def _suppression(block: Block) -> NmsSettings:
+    return NmsSettings(
+        rounded(block.number("score_threshold", 0)),
+        rounded(block.number("iou_threshold", 0.6)),
         block.integer("max_total_detections", 100),
     )

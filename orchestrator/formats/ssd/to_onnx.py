@@ -13,14 +13,14 @@ from orchestrator.formats.ssd.layers import SsdLayer
 from orchestrator.graph.builder import GraphBuilder
 from orchestrator.graph.graph import Graph, Weight
 
-Ending = Literal["raw", "plugin", "operator"]
+OutputForm = Literal["raw", "plugin", "operator"]
 
 _PLUGIN_DOMAIN = "trt.plugins"
 _CANDIDATES_PER_CLASS = 512  # What the plugin compares in one pass of its threads.
 INPUT = "Input"
 
 
-class _Kept(NamedTuple):
+class _NmsOutputs(NamedTuple):
     """Float tensors of (1, detections, n), best first. An unused row scores 0."""
 
     boxes: str
@@ -29,24 +29,24 @@ class _Kept(NamedTuple):
     """The column of `scores` that each detection came from."""
 
 
-def to_graph(detector: Detector, name: str, opset: int, ending: Ending) -> Graph:
+def to_onnx(detector: Detector, name: str, opset: int, form: OutputForm) -> Graph:
     builder = GraphBuilder(name, opset)
     encodings, logits = add_network(builder, detector)
     with builder.in_fp32():
-        boxes = add_boxes(builder, detector, encodings)
-        scores = add_scores(builder, detector, logits)
-        if ending != "raw" and detector.suppression.clips_first:
+        boxes = _add_boxes(builder, detector, encodings)
+        scores = _add_scores(builder, detector, logits)
+        if form != "raw" and detector.suppression.clips_first:
             boxes = builder.clip(boxes, 0, 1, "boxes.clipped")
-    if ending == "raw":
+    if form == "raw":
         builder.output(boxes, (1, len(detector.anchors), 4))
         builder.output(scores, (1, len(detector.anchors), detector.classes - 1))
         return builder.finish()
 
     count = detector.rows
-    suppress = _suppress_by_plugin if ending == "plugin" else _suppress_by_operator
+    suppress = _suppress_by_plugin if form == "plugin" else _suppress_by_operator
     _add_rows(builder, suppress(builder, detector, boxes, scores), count)
     graph = builder.finish()
-    if ending == "plugin":
+    if form == "plugin":
         graph.proto.opset_import.append(helper.make_opsetid(_PLUGIN_DOMAIN, 1))
         graph.proto.graph.value_info.extend(
             helper.make_tensor_value_info(tensor, *type_and_shape)
@@ -66,7 +66,7 @@ def _plugin_outputs(count: int) -> dict[str, tuple[int, list[int]]]:
 
 def _suppress_by_plugin(
     builder: GraphBuilder, detector: Detector, boxes: str, scores: str
-) -> _Kept:
+) -> _NmsOutputs:
     """EfficientNMS_TRT is newer, but fails on a Nano in 8.0 and gives negative scores in 8.2.1."""
     settings, anchors, count = detector.suppression, len(detector.anchors), detector.rows
     with builder.in_fp32():
@@ -92,12 +92,12 @@ def _suppress_by_plugin(
     )
     with builder.in_fp32():
         scores = builder.reshape(scores, (1, count, 1), "kept.scores")
-        return _Kept(boxes, scores, builder.reshape(columns, (1, count, 1), "kept.columns"))
+        return _NmsOutputs(boxes, scores, builder.reshape(columns, (1, count, 1), "kept.columns"))
 
 
 def _suppress_by_operator(
     builder: GraphBuilder, detector: Detector, boxes: str, scores: str
-) -> _Kept:
+) -> _NmsOutputs:
     settings, anchors, count = detector.suppression, len(detector.anchors), detector.rows
 
     def integers(name: str, value: int | list[int]) -> str:
@@ -133,14 +133,14 @@ def _suppress_by_operator(
         places = gather(padded(places, zeros), order, "best_anchors")
         columns = gather(padded(columns, zeros), order, "best_columns")
         columns = builder.node("Cast", [columns], "nms.columns.float", to=TensorProto.FLOAT)
-        return _Kept(
+        return _NmsOutputs(
             builder.clip(gather(boxes, places, "boxes", axis=1), 0, 1, "kept.boxes"),
             builder.reshape(best, (1, count, 1), "kept.scores"),
             builder.reshape(columns, (1, count, 1), "kept.columns"),
         )
 
 
-def _add_rows(builder: GraphBuilder, kept: _Kept, count: int) -> None:
+def _add_rows(builder: GraphBuilder, kept: _NmsOutputs, count: int) -> None:
     """The outputs of NMS_TRT, made with no boolean or integer arithmetic."""
     with builder.in_fp32():
         used = builder.node("Ceil", [builder.clip(kept.scores, 0, 1, "rows.scores")], "rows.used")
@@ -164,7 +164,6 @@ def add_network(builder: GraphBuilder, detector: Detector) -> tuple[str, str]:
     if correction := detector.input_correction:
         image = _affine(builder, image, *correction, f"{INPUT}.normalised")
 
-    outline = detector.outline
     tensors: dict[SsdLayer, str] = {}
     for layer in _needed_layers(detector):
         inputs = [tensors[source] for source in layer.inputs]
@@ -178,13 +177,11 @@ def add_network(builder: GraphBuilder, detector: Detector) -> tuple[str, str]:
             parts.append(builder.reshape(cells, (1, grid.anchor_count, row), f"{name}.{index}"))
         return builder.node("Concat", parts, name, axis=1)
 
-    return (
-        join(outline.boxes, 4, "box_encodings"),
-        join(outline.classes, detector.classes, "class_logits"),
-    )
+    encodings = join(detector.endpoints.boxes, 4, "box_encodings")
+    return encodings, join(detector.endpoints.classes, detector.classes, "class_logits")
 
 
-def add_boxes(builder: GraphBuilder, detector: Detector, encodings: str) -> str:
+def _add_boxes(builder: GraphBuilder, detector: Detector, encodings: str) -> str:
     """Add `boxes` (1, anchors, 4): x1, y1, x2, y2 as fractions of the image, unclipped."""
     corners = detector.anchors[np.newaxis][..., [1, 0, 3, 2]]
     centres, sizes = (corners[..., :2] + corners[..., 2:]) / 2, corners[..., 2:] - corners[..., :2]
@@ -207,7 +204,7 @@ def add_boxes(builder: GraphBuilder, detector: Detector, encodings: str) -> str:
     return builder.node("Concat", [starts, ends], "boxes", axis=2)
 
 
-def add_scores(builder: GraphBuilder, detector: Detector, logits: str) -> str:
+def _add_scores(builder: GraphBuilder, detector: Detector, logits: str) -> str:
     """Add `scores` (1, anchors, classes - 1): column 0 is class 1, as the background is gone."""
     scoring = detector.scoring
     if scoring.logit_scale != 1:
@@ -227,9 +224,9 @@ def add_scores(builder: GraphBuilder, detector: Detector, logits: str) -> str:
 
 
 def _needed_layers(detector: Detector) -> list[SsdLayer]:
-    """The layers in order, less those that were folded into a later one."""
-    outline = detector.outline
-    needed = {detector.layers[tensor] for tensor in outline.boxes.maps + outline.classes.maps}
+    """The layers in order, without those that were folded into a later one."""
+    endpoints = detector.endpoints
+    needed = {detector.layers[tensor] for tensor in endpoints.boxes.maps + endpoints.classes.maps}
     ordered = list(dict.fromkeys(detector.layers.values()))
     for layer in reversed(ordered):
         if layer in needed:

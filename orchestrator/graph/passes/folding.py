@@ -15,7 +15,7 @@ from onnx import defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from orchestrator.errors import InputError
-from orchestrator.graph.graph import ONNX_ERRORS, Graph, copy_of
+from orchestrator.graph.graph import ONNX_ERRORS, Graph, copy_of, set_items
 from orchestrator.graph.topology import attributes_of
 
 _MAX_FOLDED_VALUES = 4096
@@ -33,13 +33,12 @@ def fix_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
     del model.graph.value_info[:]
     fixed = replace(graph, proto=model)
     try:
-        inferred = onnx.shape_inference.infer_shapes(fixed.outline(), data_prop=True)
+        inferred = onnx.shape_inference.infer_shapes(fixed.without_weights(), data_prop=True)
     except ONNX_ERRORS as error:
         raise InputError(
             f"The model cannot take these shapes: {error}", "Use those that it was exported for."
         ) from error
-    del model.graph.output[:]
-    model.graph.output.extend(inferred.graph.output)
+    set_items(model.graph.output, inferred.graph.output)
     return fixed
 
 
@@ -73,7 +72,7 @@ class _Folding:
     def __init__(self, graph: Graph) -> None:
         self._opset = graph.opset
         self._outputs = {spec.name for spec in graph.outputs}
-        self.types = {value.name: value.type for value in graph.outline().graph.input}
+        self.types = {value.name: value.type for value in graph.without_weights().graph.input}
         self.constants: dict[str, onnx.TensorProto] = {}
         for tensor in graph.proto.graph.initializer:
             self._remember(tensor)
@@ -90,9 +89,7 @@ class _Folding:
             known,
             opset_imports=[helper.make_opsetid("", self._opset)],
         )
-        if self._outputs.intersection(node.output):
-            return False
-        if not all(map(self._is_small, node.output)):
+        if self._outputs.intersection(node.output) or not all(map(self._is_small, node.output)):
             return False
         results: Iterable[Any]
         if node.op_type == "Shape" and (shape := self._static_shape(sources[0])) is not None:

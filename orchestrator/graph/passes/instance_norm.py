@@ -7,27 +7,21 @@ import numpy as np
 import onnx
 
 from orchestrator.arrays import Array
-from orchestrator.graph.builder import GraphBuilder
+from orchestrator.graph.builder import GraphBuilder, constant_of, rewrite_nodes
 from orchestrator.graph.graph import Graph, Shape
-from orchestrator.graph.passes.rewriting import constant_of, rewrite_nodes
 from orchestrator.graph.topology import attributes_of
 
 
 def expand_instance_norm(graph: Graph) -> Graph:
     """Rewrite each one whose rank is known and whose factors are constant."""
-
-    def expand(builder: GraphBuilder, node: onnx.NodeProto, shape: Shape) -> None:
-        scale, bias = (constant_of(graph, name) for name in node.input[1:])
-        if len(shape) >= 3 and scale is not None and bias is not None:
-            _normalise(builder, node, len(shape), scale, bias)
-
-    return rewrite_nodes(graph, "InstanceNormalization", expand)
+    return rewrite_nodes(graph, "InstanceNormalization", _expand)
 
 
-def _normalise(
-    builder: GraphBuilder, node: onnx.NodeProto, rank: int, scale: Array, bias: Array
-) -> None:
-    source, result = node.input[0], node.output[0]
+def _expand(graph: Graph, builder: GraphBuilder, node: onnx.NodeProto, shape: Shape) -> None:
+    source, result, rank = node.input[0], node.output[0], len(shape)
+    scale, bias = (constant_of(graph, name) for name in node.input[1:])
+    if rank < 3 or scale is None or bias is None:
+        return
 
     def step(op: str, name: str, *inputs: str) -> str:
         return builder.node(op, inputs, f"{result}.{name}")
@@ -40,9 +34,8 @@ def _normalise(
         axes = list(range(2, rank))
         if builder.opset < 18:
             return builder.node("ReduceMean", [tensor], f"{result}.{name}", axes=axes)
-        return step(
-            "ReduceMean", name, tensor, builder.constant(f"{result}.{name}.axes", axes, "i8")
-        )
+        axes_input = builder.constant(f"{result}.{name}.axes", axes, np.int64)
+        return step("ReduceMean", name, tensor, axes_input)
 
     # In FP16, the squares overflow and a sum over a whole image stops growing.
     with builder.in_fp32():

@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnx import helper
 
 from orchestrator.capabilities import TensorRTCapabilities
-from orchestrator.graph.graph import Graph, copy_of
+from orchestrator.graph.graph import Graph, copy_of, set_items
 
 
 def for_old_parsers(graph: Graph, tensorrt: TensorRTCapabilities) -> Graph:
@@ -18,7 +18,7 @@ def for_old_parsers(graph: Graph, tensorrt: TensorRTCapabilities) -> Graph:
 
 def _with_initializers_as_inputs(graph: Graph) -> Graph:
     """TensorRT 5 reads only the initializers that are also declared as inputs."""
-    model = graph.outline()
+    model = graph.without_weights()
     declared = {value.name for value in model.graph.input}
     model.graph.input.extend(
         helper.make_tensor_value_info(tensor.name, tensor.data_type, list(tensor.dims))
@@ -35,7 +35,5 @@ def _with_empty_tensors_as_nodes(graph: Graph) -> Graph:
     for name, tensor in empty.items():
         model.graph.node.insert(0, helper.make_node("Constant", [], [name], name, value=tensor))
     for values in (model.graph.initializer, model.graph.input):
-        for index in reversed(range(len(values))):
-            if values[index].name in empty:
-                del values[index]
+        set_items(values, [value for value in values if value.name not in empty])
     return replace(graph, proto=model)

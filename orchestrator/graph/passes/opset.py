@@ -14,7 +14,7 @@ from onnx import defs, helper, inliner, numpy_helper, version_converter
 
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.errors import Blocked
-from orchestrator.graph.graph import ONNX_ERRORS, Graph, copy_of
+from orchestrator.graph.graph import ONNX_ERRORS, STANDARD_DOMAINS, Graph, copy_of, set_items
 from orchestrator.graph.reading import ir_version_for
 from orchestrator.graph.topology import attributes_of
 
@@ -32,8 +32,10 @@ _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 def fit_opset(graph: Graph, tensorrt: TensorRTCapabilities, name: str) -> Graph:
     """The same computation at an opset that `tensorrt` reads, or `Blocked`."""
     wanted = min(max(graph.opset, tensorrt.min_opset), tensorrt.max_opset)
+    if wanted == graph.opset:
+        return graph
     try:
-        return with_opset(graph, wanted)
+        return _raise_opset(graph, wanted) if wanted > graph.opset else _lower_opset(graph, wanted)
     except (CannotLower, version_converter.ConvertError, *ONNX_ERRORS) as error:
         detail = str(error).strip().splitlines()[0].rpartition("failed: ")[2].rstrip(".")
         raise Blocked(
@@ -43,54 +45,44 @@ def fit_opset(graph: Graph, tensorrt: TensorRTCapabilities, name: str) -> Graph:
         ) from error
 
 
-def with_opset(graph: Graph, opset: int) -> Graph:
-    if graph.opset > opset:
-        graph = lower(graph, opset)
-        onnx.shape_inference.infer_shapes(graph.outline(), check_type=True)
-    if graph.opset == opset:
-        return graph
-    model = version_converter.convert_version(graph.outline(), opset)
-    inputs = [value for value in model.graph.input if value.name not in graph.weights]
-    del model.graph.input[:]
-    model.graph.input.extend(inputs)
+def _raise_opset(graph: Graph, opset: int) -> Graph:
+    model = version_converter.convert_version(graph.without_weights(), opset)
+    set_items(model.graph.input, [v for v in model.graph.input if v.name not in graph.weights])
     model.ir_version = ir_version_for(model)
     return replace(graph, proto=model)
 
 
 class CannotLower(Exception):
-    """An operator has no equal in the older opset."""
+    """An operator has no equivalent in the older opset."""
 
 
-def lower(graph: Graph, opset: int) -> Graph:
+def _lower_opset(graph: Graph, opset: int) -> Graph:
     model = inliner.inline_local_functions(graph.proto) if graph.proto.functions else graph.proto
     model = copy_of(model)
-    outline = onnx.shape_inference.infer_shapes(replace(graph, proto=model).outline())
-    lowering = _Lowering(model, outline, graph.opset, opset)
-    lowering.rewrite(model.graph)
+    lowered = replace(graph, proto=model)
+    _Lowering(lowered, opset).rewrite(model.graph)
     for imported in model.opset_import:
-        if imported.domain in ("", "ai.onnx"):
+        if imported.domain in STANDARD_DOMAINS:
             imported.version = opset
     model.ir_version = ir_version_for(model)
-    return replace(graph, proto=model)
+    onnx.shape_inference.infer_shapes(lowered.without_weights(), check_type=True)
+    return lowered
 
 
 class _Lowering:
-    def __init__(self, model: onnx.ModelProto, outline: onnx.ModelProto, source: int, target: int):
-        self.source = source
+    def __init__(self, graph: Graph, target: int) -> None:
+        self.source = graph.opset
         self.target = target
-        self.initializers = model.graph.initializer
+        self.initializers = graph.proto.graph.initializer
         self.constants = {tensor.name: tensor for tensor in self.initializers}
-        described = (*outline.graph.input, *outline.graph.value_info, *outline.graph.output)
-        self.types = {value.name: value.type.tensor_type for value in described}
+        self.types = {value.name: value.type.tensor_type for value in graph.infer_values()}
 
     def rewrite(self, graph: onnx.GraphProto) -> None:
-        nodes = [new for node in graph.node for new in self._lower(node)]
-        del graph.node[:]
-        graph.node.extend(nodes)
+        set_items(graph.node, [new for node in graph.node for new in self._lower(node)])
 
     def _lower(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         op = node.op_type
-        if node.domain not in ("", "ai.onnx") or not defs.has(op):
+        if node.domain not in STANDARD_DOMAINS or not defs.has(op):
             return [node]
         for attribute in node.attribute:
             if attribute.HasField("g"):
@@ -114,7 +106,7 @@ class _Lowering:
         if len(node.input) < old.min_input:
             raise CannotLower(f"{op} needs {old.min_input} inputs at opset {self.target}")
         if self.target < 11 and op not in _SOFTMAXES:
-            self._count_axes_from_the_front(node)
+            self._make_axes_positive(node)
         if op in _SOFTMAXES and self.target < 13 <= self.source:
             return self._softmax_on_last_axis(node)
         if self.target < 13 and op == "Resize":  # Its unused inputs could not yet be left out.
@@ -159,7 +151,7 @@ class _Lowering:
         has_scales = len(node.input) == 3 and node.input[2] in self.constants
         return repeats and has_scales and all(s % 1 == 0 for s in self._values(node.input[2]))
 
-    def _count_axes_from_the_front(self, node: onnx.NodeProto) -> None:
+    def _make_axes_positive(self, node: onnx.NodeProto) -> None:
         """Negative axes came with opset 11."""
         indexed = node.output[0] if node.op_type == "Unsqueeze" else next(iter(node.input), "")
         for attribute in node.attribute:
@@ -216,7 +208,7 @@ class _Lowering:
 
 
 class _Expansion:
-    """Collects the nodes that stand in for one node."""
+    """Collects the nodes that replace one node."""
 
     def __init__(self, lowering: _Lowering, node: onnx.NodeProto) -> None:
         self.lowering = lowering

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import InputError, OrchestrateError
 from orchestrator.formats.caffe.model import load
-from orchestrator.formats.caffe.native import native_prototxt
 from orchestrator.formats.caffe.network import MAX_LAYERS, read_network
+from orchestrator.formats.caffe.parsers import native_prototxt
 from orchestrator.formats.prototxt import MAX_NESTING, MAX_PROTOTXT_BYTES, read_prototxt
 from orchestrator.graph.reference import Reference
 from orchestrator.options import ModelOptions

@@ -83,7 +83,7 @@ def test_every_generation_gets_the_tensors_that_programs_expect(model, tensorrt)
 
 
 def test_the_plugin_gets_the_graphs_settings_and_the_shapes_it_asserts(model):
-    graph = onnx.shape_inference.infer_shapes(graph_for(model, "8.5.2").outline()).graph
+    graph = onnx.shape_inference.infer_shapes(graph_for(model, "8.5.2").without_weights()).graph
     plugin = next(node for node in graph.node if node.domain)
     fields = {field.name: onnx.helper.get_attribute_value(field) for field in plugin.attribute}
     shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.value_info}

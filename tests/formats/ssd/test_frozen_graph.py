@@ -8,7 +8,7 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.formats.ssd import evaluator, frozen_graph, layers
 from orchestrator.formats.ssd.native import native_obstacle
-from orchestrator.formats.ssd.pipeline_config import Suppression
+from orchestrator.formats.ssd.pipeline_config import NmsSettings
 from orchestrator.formats.ssd.schema import GraphDef
 from tests.support.data import needs_data
 from tests.support.ssd import TRAINED, Draft, load_ssd
@@ -119,7 +119,7 @@ def test_combined_nms_gives_its_settings(tmp_path):
     inputs = ["Postprocessor/ExpandDims_1", "Postprocessor/convert_scores", *settings]
     draft.graph.node.add(name="Postprocessor/NMS", op="CombinedNonMaxSuppression", input=inputs)
     found = load_ssd(draft.save(tmp_path)).detector.suppression
-    assert found == Suppression(0.25, 0.5, 40, clips_first=False)
+    assert found == NmsSettings(0.25, 0.5, 40, clips_first=False)
 
 
 def mutate(draft, chance):

@@ -128,10 +128,10 @@ def test_variances_are_in_the_plugins_order_of_x_before_y(tmp_path):
 def test_planning_the_onnx_route_loads_no_heavy_library():
     script = """
 import pathlib, sys
-from orchestrator.capabilities import dialect_of
+from orchestrator.capabilities import capabilities_of
 from orchestrator.formats.ssd.model import load
 from orchestrator.options import Options
-load(pathlib.Path(sys.argv[1]), Options()).route(dialect_of("10.3"), Options())
+load(pathlib.Path(sys.argv[1]), Options()).route(capabilities_of("10.3"), Options())
 print(sorted({"numpy", "onnx", "cv2"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script, TRAINED], text=True) == "[]\n"

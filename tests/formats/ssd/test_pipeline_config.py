@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
 from orchestrator.formats.ssd.anchors import FeatureMap, generate_anchors
-from orchestrator.formats.ssd.pipeline_config import AnchorRecipe, BoxScales, Scoring, read_config
+from orchestrator.formats.ssd.pipeline_config import AnchorSettings, BoxScales, Scoring, read_config
 from orchestrator.graph.reference import Reference
 from orchestrator.options import Size
 from tests.support.data import needs_data
@@ -139,7 +139,7 @@ def test_a_bad_config_names_its_line(tmp_path, old, new, message):
 
 
 def test_strides_and_offsets_are_pixels_and_scales_follow_the_shorter_side():
-    recipe = AnchorRecipe((0.5,), (1,), 0, False, strides=((10, 40),), offsets=((20, 100),))
+    recipe = AnchorSettings((0.5,), (1,), 0, False, strides=((10, 40),), offsets=((20, 100),))
     anchors = generate_anchors(recipe, [FeatureMap(1, 2, 1)], Size(200, 100))
     np.testing.assert_allclose(anchors, [[-0.05, 0.375, 0.45, 0.625], [-0.05, 0.575, 0.45, 0.825]])
 
