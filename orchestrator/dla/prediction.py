@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.dla.placement import Placement, placement_of
-from orchestrator.dla.rules import Chip, fallback_reason, max_subgraphs
+from orchestrator.dla.rules import Chip, fallback_reason
 from orchestrator.graph.graph import Graph
 from orchestrator.graph.topology import Topology, label_of
 
@@ -30,7 +30,7 @@ def predict_placement(graph: Graph, chip: Chip, tensorrt: TensorRTCapabilities) 
         else:
             groups[count].append(name)
             on_dla.update(node.output)
-    limit = max_subgraphs(tensorrt)
+    limit = 16 if tensorrt.at_least(8) else 8
     largest = sorted(groups, key=lambda count: -len(groups[count]))
     for count in largest[limit:]:
         reasons |= dict.fromkeys(groups.pop(count), f"a DLA core holds only {limit} subgraphs")

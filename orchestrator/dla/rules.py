@@ -92,10 +92,6 @@ RULES = {
 }
 
 
-def max_subgraphs(tensorrt: TensorRTCapabilities) -> int:
-    return 16 if tensorrt.at_least(8) else 8
-
-
 def fallback_reason(
     node: NodeProto, topology: Topology, chip: Chip, tensorrt: TensorRTCapabilities
 ) -> str | None:

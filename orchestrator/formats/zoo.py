@@ -56,15 +56,11 @@ def download(
         raise InputError("--from is not a web address.", "Start it with https:// or http://.")
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        return [
-            _fetch(
-                file, f"{mirror.rstrip('/')}/{file.path}" if mirror else file.url, folder, reporter
-            )
-            for file in entry.files
-        ]
+        return [_fetch(file, mirror, folder, reporter) for file in entry.files]
 
 
-def _fetch(file: CatalogFile, url: str, folder: Path, reporter: Reporter) -> FetchedFile:
+def _fetch(file: CatalogFile, mirror: str | None, folder: Path, reporter: Reporter) -> FetchedFile:
+    url = f"{mirror.rstrip('/')}/{file.path}" if mirror else file.url
     path = folder / file.path
     record = path.with_name(f"{path.name}.sha256")
     expected = file.sha256 or (record.read_text()[:64] if record.exists() else None)

@@ -17,7 +17,6 @@ from orchestrator.formats.darknet.network import read_network
 from orchestrator.heads import head_for
 from orchestrator.options import (
     MAX_TENSOR_VALUES,
-    Decode,
     ModelOptions,
     Options,
     Preprocessing,
@@ -57,11 +56,11 @@ class DarknetModel(Model):
         return Route("onnx", tensorrt, decode, plugins=(PLUGIN,) if decode == "plugin" else ())
 
     def graph(self, route: Route) -> Graph:
-        tensorrt = route.tensorrt
-        return self._convert(tensorrt.opset, route.decode, fused=tensorrt.at_least(8, 5))
+        plugin, fused = route.decode == "plugin", route.tensorrt.at_least(8, 5)
+        return self._convert(route.tensorrt.opset, plugin=plugin, fused=fused)
 
     def reference(self) -> Graph:
-        return self._convert(self.reference_opset, "graph", fused=False)
+        return self._convert(self.reference_opset, plugin=False, fused=False)
 
     def describe(self) -> dict[str, Any]:
         heads = self.network.heads
@@ -81,17 +80,11 @@ class DarknetModel(Model):
             )
         return names
 
-    def _convert(self, opset: int, decode: Decode | None, *, fused: bool) -> Graph:
-        from orchestrator.formats.darknet.body import add_body
-        from orchestrator.formats.darknet.decode import add_decode, add_plugin_outputs
-        from orchestrator.graph.builder import GraphBuilder
+    def _convert(self, opset: int, *, plugin: bool, fused: bool) -> Graph:
+        from orchestrator.formats.darknet.to_onnx import to_onnx
 
-        graph, batch = GraphBuilder("darknet", opset), self.settings["batch"]
-        heads = add_body(graph, self.network, self.files["weights"], batch)
-        if decode == "plugin":
-            return graph.finish(add_plugin_outputs(graph, self.network, heads, batch))
-        add_decode(graph, self.network, heads, batch, fused=fused)
-        return graph.finish()
+        weights, batch = self.files["weights"], self.settings["batch"]
+        return to_onnx(self.network, weights, batch, opset, plugin=plugin, fused=fused)
 
     def _check_plugin(self, tensorrt: TensorRTCapabilities) -> None:
         if tensorrt.strongly_typed:
