@@ -4,17 +4,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import (
-    build,
-    doctor,
-    engines,
-    fleet,
-    images,
-    jobs,
-    models,
-    targets,
-    timing,
-)
+from orchestrator.cli import engines, fleet, images, jobs, models, targets
 from orchestrator.version import __version__
 
 app = typer.Typer(
@@ -49,14 +39,14 @@ def orchestrate(
     """
 
 
-app.command()(build.build)
+app.command()(models.build)
 app.command()(models.convert)
 app.command()(models.check)
 app.command()(models.fetch)
-app.command()(doctor.doctor)
+app.command()(targets.doctor)
 app.add_typer(targets.app, name="targets")
 app.add_typer(images.app, name="images")
 app.add_typer(engines.app, name="engines")
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(fleet.app, name="fleet")
-app.add_typer(timing.app, name="timing")
+app.add_typer(engines.timing_app, name="timing")

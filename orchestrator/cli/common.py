@@ -1,10 +1,8 @@
 """What every command shares: its four common flags, its output and its handling of errors.
 
 A command takes a `Console` first, is wrapped in `@command`, and imports the core in its body,
-so that `--help` stays quick.
+so that `--help` stays quick. The functions of `orchestrator` itself load on first use.
 """
-
-from __future__ import annotations
 
 import errno
 import functools
@@ -52,17 +50,14 @@ def command(body: Callable[..., int | None]) -> Callable[..., None]:
                 code = body(console, **arguments)
         except KeyboardInterrupt as interrupt:
             detail = f" {interrupt}" if str(interrupt) else ""
-            console.fail(OrchestrateError(f"Interrupted.{detail}"), INTERRUPTED)
-            code = INTERRUPTED
-        except BrokenPipeError:  # `| head` has seen enough.
+            code = console.fail(OrchestrateError(f"Interrupted.{detail}"), INTERRUPTED)
+        except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             code = 0
         except Exception as error:
             if debug:
                 traceback.print_exc()
-            failure = _explain(error)
-            console.fail(failure, failure.exit_code)
-            code = failure.exit_code
+            code = console.fail(_explain(error))
         raise typer.Exit(code or 0)
 
     own: list[inspect.Parameter] = []
@@ -103,8 +98,7 @@ def run_app(app: typer.Typer, arguments: list[str]) -> int:
             else InputError(error.format_message(), f"See `{path} --help`.")
         )
         with Console(config_path=None, as_json="--json" in arguments, verbose=False) as console:
-            console.fail(mistake, mistake.exit_code)
-        return mistake.exit_code
+            return console.fail(mistake)
 
 
 def _refuse_empty_values(arguments: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""A command's way to the user: results on stdout; progress, questions and errors on stderr."""
+"""A command's terminal: results on stdout; progress, questions and errors on stderr."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import termios
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli.progress import open_view
 from orchestrator.errors import OrchestrateError
@@ -18,12 +18,16 @@ from orchestrator.events import Reporter
 from orchestrator.text import printable
 
 if TYPE_CHECKING:
+    from orchestrator.config.hosts import Host
     from orchestrator.config.load import Config
+    from orchestrator.remote.jobs.workdir import Workdir
+    from orchestrator.remote.targets import Resolved
     from orchestrator.remote.transports.connections import Connections
+    from orchestrator.store.engines import Store
 
 
 class Console:
-    """Also the `Prompter` of a command."""
+    """Prints and prompts for a command, and opens its config, store and hosts on first use."""
 
     def __init__(self, *, config_path: Path | None, as_json: bool, verbose: bool) -> None:
         self.config_path = config_path
@@ -39,7 +43,7 @@ class Console:
     def __exit__(self, *exception: object) -> None:
         self._view.close()
         if "connections" in self.__dict__:
-            self.connections.__exit__(None, None, None)
+            self.connections.close()
 
     @cached_property
     def config(self) -> Config:
@@ -53,22 +57,47 @@ class Console:
 
         return Connections(self)
 
+    @cached_property
+    def store(self) -> Store:
+        from orchestrator.store.engines import Store
+
+        return Store()
+
+    @property
+    def api_arguments(self) -> dict[str, Any]:
+        """The keywords that connect a function of the public API to this command."""
+        return {"config": self.config_path, "listener": self.reporter.listener, "prompter": self}
+
+    def resolve_targets(self, names: Sequence[str]) -> list[Resolved]:
+        from orchestrator.remote.targets import resolve_targets
+
+        return resolve_targets(names, self.config, self.connections, reporter=self.reporter)
+
+    def workdir(self, host: Host) -> Workdir:
+        from orchestrator.remote.jobs.workdir import Workdir
+
+        return Workdir(self.connections.open(host))
+
     def show(self, document: object, text: str | Iterable[str]) -> None:
         """Print a command's result, once: `document` with `--json`, else the lines of `text`."""
         self._view.close()
         if self.as_json:
             print(json.dumps(document, indent=2, default=str))
             return
+        encoding = sys.stdout.encoding or "utf-8"
         for line in [text] if isinstance(text, str) else text:
-            print(_encodable(printable(line)))
+            print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 
-    def fail(self, error: OrchestrateError, exit_code: int) -> None:
-        self.complain(error)
+    def fail(self, error: OrchestrateError, exit_code: int | None = None) -> int:
+        """Report the error that ends a command, and return the exit code."""
+        exit_code = exit_code or error.exit_code
+        self.print_error(error)
         if self.as_json:
             details = {"cause": error.cause, "remedy": error.remedy, "exit_code": exit_code}
             print(json.dumps({**self.on_failure, "error": details}, indent=2))
+        return exit_code
 
-    def complain(self, error: OrchestrateError, subject: str = "") -> None:
+    def print_error(self, error: OrchestrateError, subject: str = "") -> None:
         sys.stdout.flush()
         print(printable(f"error: {subject and f'{subject}: '}{error}"), file=sys.stderr)
 
@@ -82,7 +111,7 @@ class Console:
     def secret(self, question: str) -> str | None:
         if not sys.stdin.isatty():
             return None
-        # Ctrl-C abandons the thread that asks, and with it getpass's own restoring of the echo.
+        # Ctrl-C abandons the thread that asks, so getpass would never turn the echo back on.
         atexit.register(termios.tcsetattr, sys.stdin, termios.TCSANOW, termios.tcgetattr(sys.stdin))
         with self._view.paused():
             try:
@@ -97,8 +126,3 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str
     lines += [["-" if cell is None else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-
-
-def _encodable(line: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return line.encode(encoding, "backslashreplace").decode(encoding)

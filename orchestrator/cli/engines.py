@@ -1,4 +1,4 @@
-"""`orchestrate engines`: the store."""
+"""The commands that work on the store: `orchestrate engines` and `orchestrate timing`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,26 +6,31 @@ from typing import Annotated
 
 import typer
 
+import orchestrator
+from orchestrator.cli import flags
 from orchestrator.cli.common import command, subcommands
 from orchestrator.cli.console import Console, table
 from orchestrator.options import OPTIONS
 from orchestrator.text import format_bytes
 
-app = subcommands("Look at, check, export and remove stored engines.")
+app = subcommands("List, verify, export and remove stored engines.")
 
 Engine = Annotated[
     str, typer.Argument(help="An engine's file, the start of its key, or its model.")
 ]
+timing_app = subcommands("Export and import the timing caches that make rebuilds quick.")
+
+Archive = Annotated[Path, typer.Argument(help="A zip file.")]
 
 
 @app.command("list")
 @command
 def list_(console: Console) -> None:
     """List the stored engines, newest first, and report damaged ones."""
-    from orchestrator.store.engines import Entry, Store
+    from orchestrator.store.engines import Entry
     from orchestrator.store.search import SHORT_KEY
 
-    store = Store()
+    store = console.store
     found = [(isinstance(e, Entry) and store.damage(e)) or e for e in store.entries()]
     engines = [
         {
@@ -69,10 +74,9 @@ def show(console: Console, engine: Engine) -> None:
       orchestrate engines show engines/rtx/shapes.trt --json
     """
     from orchestrator.cli.summaries import describe_manifest
-    from orchestrator.store.engines import Store
     from orchestrator.store.search import find_engine
 
-    manifest, path = find_engine(engine, Store())
+    manifest, path = find_engine(engine, console.store)
     console.show(manifest.model_dump(mode="json"), describe_manifest(manifest, path))
 
 
@@ -81,31 +85,22 @@ def show(console: Console, engine: Engine) -> None:
 def verify(
     console: Console,
     engine: Engine,
-    target: Annotated[
-        str | None,
-        typer.Option("--target", "-t", help="Where to run it; by default, where it was built."),
-    ] = None,
+    target: flags.OneTarget = None,
     samples: Annotated[
         Path | None, typer.Option(metavar="DIR", help=OPTIONS["samples"].help)
     ] = None,
 ) -> int:
     """Hash an engine again, then load it and compare it with its model, where there is a GPU.
 
+    It runs where it was built, unless --target names another host.
+
     \b
     Example:
       orchestrate engines verify yolov4-416 --target gate-2 --samples frames/
     """
-    from orchestrator import api
     from orchestrator.cli.summaries import describe_checks
 
-    checks = api.verify(
-        engine,
-        target,
-        samples=samples,
-        config=console.config_path,
-        listener=console.reporter.listener,
-        prompter=console,
-    )
+    checks = orchestrator.verify(engine, target, samples=samples, **console.api_arguments)
     document = {"checks": {name: check.model_dump() for name, check in checks.items()}}
     console.show(document, [engine, *describe_checks(checks)])
     return int(any(check.status == "failed" for check in checks.values()))
@@ -115,11 +110,11 @@ def verify(
 @command
 def prune(
     console: Console,
-    keep: Annotated[int, typer.Option(min=0, help="How many builds of each variant stay.")] = 1,
+    keep: Annotated[int, typer.Option(min=0, help="Builds to keep of each variant.")] = 1,
     older_than: Annotated[
-        float, typer.Option(min=0, max=36500, metavar="DAYS", help="Spare younger ones.")
+        float, typer.Option(min=0, max=36500, metavar="DAYS", help="Keep any that are newer.")
     ] = 0,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
+    dry_run: flags.DryRun = False,
 ) -> None:
     """Remove damaged and superseded engines from the store. Published files stay.
 
@@ -127,10 +122,9 @@ def prune(
     Example:
       orchestrate engines prune --keep 2 --older-than 30
     """
-    from orchestrator.store.engines import Store
     from orchestrator.store.search import SHORT_KEY, prunable
 
-    store = Store()
+    store = console.store
     folders = [entry.folder for entry in prunable(store, keep, older_than)]
     freed = sum(path.stat().st_size for folder in folders for path in folder.glob("*"))
     for folder in () if dry_run else folders:
@@ -147,16 +141,13 @@ def prune(
 def export(
     console: Console,
     engines: Annotated[
-        list[str],
-        typer.Argument(metavar="ENGINE...", help="Engines' files, keys or models."),
+        list[str], typer.Argument(metavar="ENGINE...", help="Files, keys or models.")
     ],
     kind: Annotated[
         str, typer.Option("--format", metavar="triton|deepstream", help="What will load them.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a folder for each model.")],
-    names: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")
-    ] = None,
+    names: Annotated[Path | None, typer.Option(metavar="FILE", help=OPTIONS["names"].help)] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Replace files that you wrote or changed.")
     ] = False,
@@ -168,12 +159,36 @@ def export(
       orchestrate engines export yolov4-416 googlenet --format triton --out repository
       orchestrate engines export yolov4-416 --format deepstream --out nvinfer --names coco.names
     """
-    from orchestrator import api
-
-    results = api.export_engines(engines, kind, out, names=names, force=force)
+    results = orchestrator.export_engines(engines, kind, out, names=names, force=force)
     lines = []
     for result in results:
         for warning in result.warnings:
             console.reporter.about(result.name).warn(warning)
         lines += [f"Exported {result.folder}", *(f"  {step}" for step in result.next_steps)]
     console.show({"exports": [asdict(result) for result in results]}, lines)
+
+
+@timing_app.command("export")
+@command
+def export_timing(console: Console, archive: Archive) -> None:
+    """Write the timing caches of every fingerprint to one file.
+
+    \b
+    Example:
+      orchestrate timing export timing.zip
+    """
+    count = console.store.timing_caches.export_to(archive)
+    console.show({"caches": count, "archive": str(archive)}, f"Wrote {count} to {archive}.")
+
+
+@timing_app.command("import")
+@command
+def import_timing(console: Console, archive: Archive) -> None:
+    """Add exported timing caches. The next build merges them with its own.
+
+    \b
+    Example:
+      orchestrate timing import timing.zip
+    """
+    count = console.store.timing_caches.import_from(archive)
+    console.show({"caches": count, "archive": str(archive)}, f"Added {count} from {archive}.")

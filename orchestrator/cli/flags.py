@@ -14,16 +14,18 @@ def _flag(metavar: str | None, text: str, *names: str) -> Any:
 
 
 _MODEL_HELP = "A .cfg, .onnx, .prototxt or .pb file, or a name such as yolov4-416."
-_TARGET_HELP = "A host, group, board type, ssh://USER@HOST, local or rtx."
+_TARGET = _flag(
+    "TARGET", "A host, group, board type, ssh://USER@HOST, local or rtx.", "--target", "-t"
+)
 
 Model = Annotated[str, _flag("MODEL", _MODEL_HELP, "--model", "-m")]
 Models = Annotated[list[str], _flag("MODEL", f"{_MODEL_HELP} Repeatable.", "--model", "-m")]
-Targets = Annotated[
-    list[str] | None, _flag("TARGET", f"{_TARGET_HELP} Repeatable.", "--target", "-t")
-]
+OneTarget = Annotated[str | None, _TARGET]
+Targets = Annotated[list[str] | None, _TARGET]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
 ModelsDir = Annotated[list[Path] | None, _flag("DIR", "Where names are looked up: . and ./models.")]
 
-# A command's parameter of such a type becomes one flag for each option, and gets those given.
+# A parameter of these types expands to one flag per option, and receives the options given.
 BuildOptions = Annotated[dict[str, Any], [name for name, option in OPTIONS.items() if option.flag]]
 ConvertOptions = Annotated[
     dict[str, Any], [name for name, option in OPTIONS.items() if option.convert]

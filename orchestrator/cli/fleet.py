@@ -1,10 +1,11 @@
 """`orchestrate fleet`: what devices have, and bringing them up to date."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from orchestrator.cli import flags
 from orchestrator.cli.common import command, subcommands
 from orchestrator.cli.console import Console
 
@@ -14,9 +15,8 @@ Limit = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Only this host or group; repeatable.")
 ]
 Parallel = Annotated[int | None, typer.Option(metavar="N", help="Hosts to talk to at once.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
 Rehash = Annotated[
-    bool, typer.Option("--rehash", help="Read every live file, even those that look untouched.")
+    bool, typer.Option("--rehash", help="Hash every live file, even those that look unchanged.")
 ]
 
 
@@ -38,7 +38,7 @@ def status(
     from orchestrator import fleet
     from orchestrator.cli.fleet_summaries import describe_status
 
-    found = fleet.status(limit or (), rehash=rehash, parallel=parallel, **_common(console))
+    found = fleet.status(limit or (), rehash=rehash, parallel=parallel, **console.api_arguments)
     console.show(found.to_json(), describe_status(found))
     return found.exit_code if check else 0
 
@@ -48,10 +48,9 @@ def status(
 def refresh(
     console: Console,
     limit: Limit = None,
-    dry_run: DryRun = False,
+    dry_run: flags.DryRun = False,
     allow_tensor_changes: Annotated[
-        bool,
-        typer.Option("--allow-tensor-changes", help="Deploy engines whose tensors differ."),
+        bool, typer.Option("--allow-tensor-changes", help="Deploy engines whose tensors differ.")
     ] = False,
     retry_held: Annotated[
         bool, typer.Option("--retry-held", help="Deploy a release that failed or was rolled back.")
@@ -90,7 +89,7 @@ def refresh(
         max_failures=max_failures,
         bandwidth=bandwidth,
         build_on_devices=build_on_devices,
-        **_common(console),
+        **console.api_arguments,
     )
     console.show(result.to_json(), describe_result(result))
     return result.exit_code
@@ -101,9 +100,9 @@ def refresh(
 def rollback(
     console: Console,
     limit: Limit = None,
-    dry_run: DryRun = False,
+    dry_run: flags.DryRun = False,
     further: Annotated[
-        bool, typer.Option("--further", help="Also take back devices that have gone back already.")
+        bool, typer.Option("--further", help="Also roll back devices that already were.")
     ] = False,
     parallel: Parallel = None,
 ) -> int:
@@ -117,7 +116,7 @@ def rollback(
     from orchestrator.cli.fleet_summaries import describe_result
 
     result = fleet.rollback(
-        limit or (), dry_run=dry_run, further=further, parallel=parallel, **_common(console)
+        limit or (), dry_run=dry_run, further=further, parallel=parallel, **console.api_arguments
     )
     console.show(result.to_json(), describe_result(result))
     return result.exit_code
@@ -139,11 +138,6 @@ def report(
     """
     from orchestrator import fleet
 
-    found = fleet.status(limit or (), parallel=parallel, **_common(console))
+    found = fleet.status(limit or (), parallel=parallel, **console.api_arguments)
     page = fleet.report(found, out)
     console.show({"report": str(page), "counts": found.counts}, str(page))
-
-
-def _common(console: Console) -> dict[str, Any]:
-    listener = console.reporter.listener
-    return {"config": console.config_path, "listener": listener, "prompter": console}

@@ -1,6 +1,7 @@
 """The fleet's results as lines for a terminal."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from orchestrator.cli.console import table
 from orchestrator.fleet import DeviceResult, DeviceStatus, EngineResult, FleetResult, FleetStatus
@@ -9,12 +10,11 @@ from orchestrator.text import format_bytes
 
 SHOWN_HOSTS = 5
 
+DeviceT = TypeVar("DeviceT", DeviceStatus, DeviceResult)
+
 
 def describe_status(status: FleetStatus) -> Iterator[str]:
-    names = _names(status.devices)
-    found = [
-        (n, d, model) for n, d in zip(names, status.devices, strict=True) for model in d.models
-    ]
+    found = [(name, d, model) for name, d in _named(status.devices) for model in d.models]
     rows = [(name, m.model, m.state, d.release, _one_line(m.reason)) for name, d, m in found]
     yield from table(("host", "model", "state", "release", "reason"), rows)
     yield from _remedies((name, model.remedy) for name, _, model in found)
@@ -27,18 +27,8 @@ def describe_result(result: FleetResult) -> Iterator[str]:
             ("model", "for", "from", "status", "size"), map(_engine_row, result.engines)
         )
         yield ""
-    devices = list(zip(_names(result.devices), result.devices, strict=True))
-    rows = [
-        (
-            name,
-            d.status,
-            d.release,
-            "canary" if d.wave == 0 else d.wave,
-            _size([d]),
-            _one_line(d.reason),
-        )
-        for name, d in devices
-    ]
+    devices = _named(result.devices)
+    rows = [_device_row(name, device) for name, device in devices]
     headings = ("host", "status", "release", "wave", "transfer", "reason")
     shown = [i for i in range(len(headings)) if i < 3 or any(row[i] for row in rows)]
     yield from table([headings[i] for i in shown], ([row[i] for i in shown] for row in rows))
@@ -53,10 +43,15 @@ def describe_result(result: FleetResult) -> Iterator[str]:
         yield f"The rollout was halted: {result.halted}."
 
 
-def _names(devices: Sequence[DeviceStatus | DeviceResult]) -> list[str]:
-    """The path is shown only where the host alone would be ambiguous."""
+def _named(devices: Sequence[DeviceT]) -> list[tuple[str, DeviceT]]:
+    """Name each device by its host, with its path if the host alone is ambiguous."""
     ambiguous = len({device.host for device in devices}) < len(devices)
-    return [f"{d.host}:{d.path}" if ambiguous else d.host for d in devices]
+    return [(f"{d.host}:{d.path}" if ambiguous else d.host, d) for d in devices]
+
+
+def _device_row(name: str, device: DeviceResult) -> tuple[object, ...]:
+    wave = "canary" if device.wave == 0 else device.wave
+    return name, device.status, device.release, wave, _size([device]), _one_line(device.reason)
 
 
 def _engine_row(engine: EngineResult) -> tuple[object, ...]:

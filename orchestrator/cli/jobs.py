@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from orchestrator.cli import flags
 from orchestrator.cli.common import command, subcommands
 from orchestrator.cli.console import Console, table
 from orchestrator.errors import BuildFailed, OrchestrateError
@@ -22,30 +23,28 @@ if TYPE_CHECKING:
 app = subcommands("List, follow and cancel the jobs on targets.")
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id, or its start.")]
-Where = Annotated[
-    list[str] | None,
-    typer.Option("--target", "-t", help="Where to look; by default here and on every host."),
-]
 
 
 @app.command("list")
 @command
 def list_(
     console: Console,
-    target: Where = None,
+    target: flags.Targets = None,
     everything: Annotated[bool, typer.Option("--all", help="Include collected jobs.")] = False,
 ) -> int:
     """List the jobs that are under way, or have ended and not been collected.
+
+    Every `jobs` command looks on this machine and on every host, unless --target is given.
 
     \b
     Examples:
       orchestrate jobs list
       orchestrate jobs list --target gates --all --json
     """
-    found = _survey(console, target)
+    found = _list_jobs(console, target)
     jobs = [job for job in found.jobs if everything or not job.status.collected]
     rows = [
-        (job.status.id, job.host.name, _state(job.status), _when(job.status), job.status.title)
+        (job.status.id, job.host.name, _state(job.status), _created(job.status), job.status.title)
         for job in jobs
     ]
     failures = [{"host": name, "reason": str(error)} for name, error in found.failures.items()]
@@ -60,7 +59,7 @@ def list_(
 
 @app.command()
 @command
-def logs(console: Console, job_id: JobId, target: Where = None) -> None:
+def logs(console: Console, job_id: JobId, target: flags.Targets = None) -> None:
     """Print what a job has written so far. `jobs wait --verbose` follows it.
 
     \b
@@ -74,7 +73,7 @@ def logs(console: Console, job_id: JobId, target: Where = None) -> None:
 
 @app.command()
 @command
-def wait(console: Console, job_id: JobId, target: Where = None) -> None:
+def wait(console: Console, job_id: JobId, target: flags.Targets = None) -> None:
     """Follow a job to its end, and say how to collect it.
 
     \b
@@ -103,7 +102,7 @@ def wait(console: Console, job_id: JobId, target: Where = None) -> None:
 
 @app.command()
 @command
-def cancel(console: Console, job_id: JobId, target: Where = None) -> None:
+def cancel(console: Console, job_id: JobId, target: flags.Targets = None) -> None:
     """Stop a job that is queued or running.
 
     \b
@@ -127,7 +126,7 @@ def cancel(console: Console, job_id: JobId, target: Where = None) -> None:
     console.show({"job": job.to_json()}, f"{name} {outcome}.")
 
 
-def _survey(console: Console, targets: list[str] | None) -> JobListing:
+def _list_jobs(console: Console, targets: list[str] | None) -> JobListing:
     from orchestrator.config.load import LOCAL
     from orchestrator.remote.jobs.listing import list_jobs
     from orchestrator.remote.targets import hosts_named
@@ -137,10 +136,8 @@ def _survey(console: Console, targets: list[str] | None) -> JobListing:
 
 
 def _find(console: Console, prefix: str, targets: list[str] | None) -> tuple[FoundJob, Workdir]:
-    from orchestrator.remote.jobs.workdir import Workdir
-
-    job = _survey(console, targets).only(prefix)
-    return job, Workdir(console.connections.open(job.host))
+    job = _list_jobs(console, targets).only(prefix)
+    return job, console.workdir(job.host)
 
 
 def _state(status: JobStatus) -> str:
@@ -149,7 +146,7 @@ def _state(status: JobStatus) -> str:
     return "collected" if status.collected and status.state == "succeeded" else status.state
 
 
-def _when(status: JobStatus) -> str | None:
+def _created(status: JobStatus) -> str | None:
     if status.created is None:
         return None
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(status.created))

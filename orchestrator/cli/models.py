@@ -1,4 +1,4 @@
-"""`orchestrate convert`, `check` and `fetch`: the commands that need no TensorRT."""
+"""The commands that take a model: `orchestrate build`, `convert`, `check` and `fetch`."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -7,10 +7,58 @@ from typing import Annotated, Any
 
 import typer
 
+import orchestrator
 from orchestrator.cli import flags
 from orchestrator.cli.common import command
 from orchestrator.cli.console import Console, table
 from orchestrator.text import format_bytes
+
+
+@command
+def build(
+    console: Console,
+    model: flags.Models,
+    target: flags.Targets = None,
+    *,
+    options: flags.BuildOptions,
+    models_dir: flags.ModelsDir = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Engines go to DIR/TARGET/.")] = Path(
+        "engines"
+    ),
+    force: Annotated[bool, typer.Option("--force", help="Rebuild, and replace any file.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the build runs.")] = False,
+    dry_run: flags.DryRun = False,
+) -> int:
+    """Build and verify engines, each with its manifest.
+
+    Repeat --model and --target to build every model for every target.
+
+    \b
+    Examples:
+      orchestrate build --target xavier-nx --model yolov4-416 --dla 0
+      orchestrate build --target rtx --model yolov8n.onnx --preset yolov8
+      orchestrate build --target gates --model people --precision int8 --calib frames/
+    """
+    from orchestrator.building.results import exit_code_of
+    from orchestrator.cli.summaries import describe_builds
+
+    console.on_failure = {"builds": []}
+    results = orchestrator.build(
+        model,
+        target or (),
+        out=out,
+        models_dir=models_dir or (),
+        force=force,
+        detach=detach,
+        dry_run=dry_run,
+        **console.api_arguments,
+        **options,
+    )
+    console.show({"builds": [result.to_json() for result in results]}, describe_builds(results))
+    for result in results:
+        if result.error:
+            console.print_error(result.error, f"{result.model} for {result.target}")
+    return exit_code_of(results)
 
 
 @command
@@ -34,9 +82,7 @@ def convert(
       orchestrate convert --model yolov4-416 --out yolov4-416.onnx
       orchestrate convert --model yolov8n.onnx --generation trt8 --out for-nano.onnx
     """
-    from orchestrator import api
-
-    paths = api.convert(
+    paths = orchestrator.convert(
         model,
         out,
         models_dir=models_dir or (),
@@ -57,7 +103,7 @@ def check(
     options: flags.BuildOptions,
     models_dir: flags.ModelsDir = None,
 ) -> None:
-    """Say whether a model is sound and suits a target. Changes nothing.
+    """Say whether a model is valid and suits a target. Changes nothing.
 
     \b
     Examples:
@@ -65,9 +111,7 @@ def check(
       orchestrate check --model yolov8n.onnx --target nano
       orchestrate check --model yolov4-416 --target xavier-nx --dla 0
     """
-    from orchestrator import api
-
-    reports = api.check(
+    reports = orchestrator.check(
         model,
         target or (),
         models_dir=models_dir or (),
@@ -96,7 +140,6 @@ def fetch(
       orchestrate fetch yolov4-tiny
       orchestrate fetch yolov4 --from https://files.example.com/models
     """
-    from orchestrator import api
     from orchestrator.formats.zoo import catalog, catalog_entry_for
 
     if name is None:
@@ -105,7 +148,7 @@ def fetch(
         document = {"models": [entry.model_dump() for entry in entries]}
         console.show(document, table(("name", "size", "licence"), rows))
         return
-    files = api.fetch(name, models_dir, mirror=mirror, listener=console.reporter.listener)
+    files = orchestrator.fetch(name, models_dir, mirror=mirror, listener=console.reporter.listener)
     entry = catalog_entry_for(name)
     console.show(
         {"licence": entry and entry.licence, "files": [asdict(file) for file in files]},

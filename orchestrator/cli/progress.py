@@ -87,7 +87,7 @@ class LogView:
 
 
 class TerminalView(LogView):
-    """One moving row for each subject at work. Work that ends at once draws nothing."""
+    """One animated row for each active subject. Work that ends within a tick draws nothing."""
 
     _SPINNER = "|/-\\"
 
@@ -104,7 +104,7 @@ class TerminalView(LogView):
 
     def close(self) -> None:
         super().close()
-        # A question that was interrupted may still hold the lock in another thread.
+        # A question that was interrupted may still have the lock, in another thread.
         if self._lock.acquire(timeout=1):
             self._erase()
             self._lock.release()

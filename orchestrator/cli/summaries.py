@@ -30,7 +30,7 @@ def fields(rows: Mapping[str, object]) -> Iterator[str]:
 
 
 def _wrapped(line: str) -> list[str]:
-    """Left to itself, a terminal breaks a long line in the middle of a word."""
+    """Wrap between words, since a terminal would break a long line in the middle of one."""
     return textwrap.wrap(
         line,
         shutil.get_terminal_size().columns,
@@ -38,10 +38,6 @@ def _wrapped(line: str) -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def short_path(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def describe_builds(results: Sequence[BuildResult]) -> Iterator[str]:
@@ -55,11 +51,11 @@ def describe_builds(results: Sequence[BuildResult]) -> Iterator[str]:
         elif not result.error:
             yield from fields({"because" if result.status == "built" else "note": result.reason})
         if result.engine and result.manifest:
-            yield from describe_engine(result.manifest, result.engine)
+            yield from _describe_engine(result.manifest, result.engine)
 
 
 def describe_plan(plan: Mapping[str, Any]) -> Iterator[str]:
-    place = plan["fingerprint"]
+    device, l4t = plan["fingerprint"]["device"], plan["fingerprint"]["l4t"]
     traits = [
         plan["precision"],
         plan["dla"] is not None and f"DLA core {plan['dla']}",
@@ -70,7 +66,7 @@ def describe_plan(plan: Mapping[str, Any]) -> Iterator[str]:
     yield from fields(
         {
             "engine": plan["engine_name"],
-            "device": place["device"] + (f", L4T {place['l4t']}" if place["l4t"] else ""),
+            "device": f"{device}, L4T {l4t}" if l4t else device,
             "build": ", ".join(trait for trait in traits if trait),
             "generation": plan["generation"],
             "why": plan["why"],
@@ -82,15 +78,16 @@ def describe_plan(plan: Mapping[str, Any]) -> Iterator[str]:
             yield from fields({kind: text})
 
 
-def describe_engine(manifest: Manifest, path: Path) -> Iterator[str]:
+def _describe_engine(manifest: Manifest, path: Path) -> Iterator[str]:
     engine, total = manifest.engine, manifest.timings.get("total")
     details = [format_bytes(engine.size), f"sha256 {engine.sha256[:12]}"]
     details += [f"built in {format_duration(total)}"] if total else []
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     yield from fields(
         {
-            "engine": f"{short_path(path)} ({', '.join(details)})",
+            "engine": f"{shown} ({', '.join(details)})",
             "plugin": ", ".join(plugin.file for plugin in manifest.plugins),
-            "runs on": runs_on(manifest),
+            "runs on": _runs_on(manifest),
         }
     )
     checks, loaded = manifest.checks, manifest.check("deserialised")
@@ -125,7 +122,7 @@ def describe_manifest(manifest: Manifest, path: Path) -> Iterator[str]:
     for tensor in manifest.engine.tensors:
         shape = "x".join(map(str, tensor.shape))
         yield from fields({tensor.direction: f"{tensor.name} {shape} {tensor.dtype}"})
-    yield from describe_engine(manifest, path)
+    yield from _describe_engine(manifest, path)
     for warning in manifest.warnings:
         yield from fields({"warning": warning})
 
@@ -137,15 +134,16 @@ def describe_checks(checks: Mapping[str, Check]) -> Iterator[str]:
         yield from fields({name.replace("_", " "): f"{verdict}: {details}" if details else verdict})
 
 
-def runs_on(manifest: Manifest) -> str:
-    place = manifest.fingerprint
+def _runs_on(manifest: Manifest) -> str:
+    fingerprint = manifest.fingerprint
     if capabilities := manifest.engine.compute_capabilities:
         return (
             f"RTX GPUs of compute capability {', '.join(capabilities)}, with TensorRT-RTX "
             f"{manifest.build.tensorrt}; not Jetsons, and not plain TensorRT"
         )
-    device = manifest.target.facts.gpu or place.device
-    return f"{device} with TensorRT {place.tensorrt}" + (f", L4T {place.l4t}" if place.l4t else "")
+    device = manifest.target.facts.gpu or fingerprint.device
+    l4t = f", L4T {fingerprint.l4t}" if fingerprint.l4t else ""
+    return f"{device} with TensorRT {fingerprint.tensorrt}{l4t}"
 
 
 def _figures(name: str, check: Check) -> str:

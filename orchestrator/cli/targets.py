@@ -1,20 +1,21 @@
-"""`orchestrate targets`: the hosts in orchestrate.toml."""
+"""The commands that work on hosts: `orchestrate targets` and `orchestrate doctor`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from orchestrator.cli import flags
 from orchestrator.cli.common import command, subcommands
 from orchestrator.cli.console import Console, table
+from orchestrator.errors import Blocked, InputError, Unreachable
 
 if TYPE_CHECKING:
     from orchestrator.config.hosts import Host
     from orchestrator.config.load import Config
-    from orchestrator.remote.targets import Resolved
 
 app = subcommands("List, add, remove and probe the machines that build.")
 
@@ -37,15 +38,10 @@ def list_(
         return
     config = console.config
     hosts = [_summary(host, config) for host in config.hosts.values()]
+    groups = {name: ",".join(names) or None for name, names in config.groups_by_host.items()}
     rows = [
-        (
-            host.name,
-            host.ssh,
-            host.board,
-            ",".join(config.groups_by_host[host.name]) or None,
-            "yes" if host.builder else None,
-        )
-        for host in config.hosts.values()
+        (name, host.ssh, host.board, groups[name], "yes" if host.builder else None)
+        for name, host in config.hosts.items()
     ]
     empty = "No hosts yet. Add one: orchestrate targets add NAME ssh://USER@HOST"
     lines = table(("name", "ssh", "board", "groups", "builder"), rows)
@@ -69,7 +65,7 @@ def add(
     ] = None,
     probe: Annotated[bool, typer.Option(help="Connect now, to learn its board.")] = True,
 ) -> None:
-    """Add a host to orchestrate.toml, which is made if there is none.
+    """Add a host to orchestrate.toml, creating the file if needed.
 
     \b
     Examples:
@@ -77,7 +73,6 @@ def add(
       orchestrate targets add gpu-box gpu-box --tensorrt 8.6.1
     """
     from orchestrator.config.edit import add_host, preview_host
-    from orchestrator.errors import Unreachable
     from orchestrator.remote.probe import probe as probe_facts
 
     path = _config_path(console)
@@ -145,15 +140,56 @@ def probe_(
       orchestrate targets probe gate-1 ssh://nvidia@192.168.55.1 --json
     """
     from orchestrator.config.load import LOCAL
-    from orchestrator.remote.targets import UnavailableTarget, resolve_targets
+    from orchestrator.doctor import describe
+    from orchestrator.remote.targets import UnavailableTarget
 
-    config = console.config
-    chosen = names or list(config.hosts) or [LOCAL]
-    targets = resolve_targets(chosen, config, console.connections, reporter=console.reporter)
-    lines = [line for target in targets for line in ("", *_describe(target))]
-    console.show({"targets": [_document(target) for target in targets]}, lines[1:])
-    failures = [target.error for target in targets if isinstance(target, UnavailableTarget)]
-    return max((error.exit_code for error in failures), default=0)
+    documents, lines, code = [], [], 0
+    for target in console.resolve_targets(names or list(console.config.hosts) or [LOCAL]):
+        row: dict[str, object] = dict.fromkeys(("fingerprint", "facts", "error"))
+        if isinstance(target, UnavailableTarget):
+            row["error"] = str(target.error)
+            details = str(target.error).splitlines()
+            code = max(code, target.error.exit_code)
+        else:
+            row["fingerprint"] = target.facts.fingerprint and target.facts.fingerprint.id
+            row["facts"] = target.facts.model_dump(mode="json")
+            details = [f"{topic:<9} {text}" for topic, text in describe(target.facts).items()]
+        documents.append({"name": target.name, **row})
+        lines += ["", target.name, *(f"  {line}" for line in details)]
+    console.show({"targets": documents}, lines[1:])
+    return code
+
+
+@command
+def doctor(console: Console, target: flags.Targets = None) -> int:
+    """Say whether a target can build, and how to fix each problem. Changes nothing.
+
+    \b
+    Examples:
+      orchestrate doctor
+      orchestrate doctor --target gate-1
+    """
+    from orchestrator.doctor import can_build, examine, failure
+    from orchestrator.remote.targets import UnavailableTarget
+
+    documents, lines, code = [], [], 0
+    for each in console.resolve_targets(target or []):
+        if isinstance(each, UnavailableTarget):
+            findings, notes = [failure("target", each.error)], []
+            code = max(code, each.error.exit_code)
+        else:
+            findings, notes = examine(each), list(each.notes)
+        able = can_build(findings)
+        code = max(code, 0 if able else Blocked.exit_code)
+        rows = [asdict(finding) for finding in findings]
+        documents.append({"name": each.name, "can_build": able, "notes": notes, "findings": rows})
+        lines += ["", *notes, f"{each.name} {'can' if able else 'cannot'} build."]
+        for finding in findings:
+            lines.append(f"  {finding.level:<8} {finding.topic:<9} {finding.text}")
+            for number, line in enumerate((finding.fix or "").splitlines()):
+                lines.append(f"  {'':<8} {'' if number else 'fix':<9} {line}")
+    console.show({"targets": documents}, lines[1:])
+    return code
 
 
 def _config_path(console: Console) -> Path:
@@ -163,9 +199,8 @@ def _config_path(console: Console) -> Path:
 
 
 def _check_new_host(host: Host) -> None:
-    """Raise now what a build for it would raise later."""
+    """Reject now any setting that a build on this host would reject later."""
     from orchestrator.config.load import EVERY_HOST, LOCAL
-    from orchestrator.errors import InputError
     from orchestrator.platforms.application import application_of
     from orchestrator.platforms.boards import board_named
     from orchestrator.platforms.facts import Facts, Target
@@ -186,14 +221,8 @@ def _list_boards(console: Console) -> None:
 
     known = boards().values()
     rows = [
-        (
-            board.name,
-            board.title,
-            board.compute_capability,
-            board.dla_cores,
-            " to ".join(board.jetpacks),
-        )
-        for board in known
+        (each.name, each.title, each.compute_capability, each.dla_cores, " to ".join(each.jetpacks))
+        for each in known
     ]
     console.show(
         {"boards": [board.model_dump(mode="json") for board in known]},
@@ -202,33 +231,8 @@ def _list_boards(console: Console) -> None:
 
 
 def _summary(host: Host, config: Config) -> dict[str, object]:
-    # Image settings are left out: a proxy's address may hold a password.
+    # Image settings are left out: a proxy's address may contain a password.
     return {
         **host.model_dump(mode="json", exclude={"images"}),
         "groups": config.groups_by_host[host.name],
     }
-
-
-def _document(target: Resolved) -> dict[str, object]:
-    from orchestrator.platforms.facts import Target
-
-    if not isinstance(target, Target):
-        return {"name": target.name, "fingerprint": None, "facts": None, "error": str(target.error)}
-    fingerprint = target.facts.fingerprint
-    return {
-        "name": target.name,
-        "fingerprint": fingerprint and fingerprint.id,
-        "facts": target.facts.model_dump(mode="json"),
-        "error": None,
-    }
-
-
-def _describe(target: Resolved) -> Iterator[str]:
-    from orchestrator.doctor import describe
-    from orchestrator.platforms.facts import Target
-
-    yield target.name
-    if isinstance(target, Target):
-        yield from (f"  {topic:<9} {text}" for topic, text in describe(target.facts).items())
-    else:
-        yield from (f"  {line}" for line in str(target.error).splitlines())
