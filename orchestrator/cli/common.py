@@ -14,23 +14,23 @@ import traceback
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from orchestrator.cli.console import Console
-from orchestrator.cli.flags import option_flag, options_in
+from orchestrator.cli.flags import flag_parameter, option_flag, options_in
 from orchestrator.errors import BuildFailed, InputError, OrchestrateError
 
 INTERRUPTED = 130
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it.
-_COMMON_FLAGS: dict[str, tuple[Any, Any, str]] = {
-    "config": (Path | None, None, "The orchestrate.toml to use."),
-    "json": (bool, False, "Print one JSON document on stdout."),
-    "verbose": (bool, False, "Show the output of TensorRT and Docker."),
-    "debug": (bool, False, "Show tracebacks."),
+_COMMON_FLAGS = {
+    "config": flag_parameter("config", Path | None, "The orchestrate.toml to use."),
+    "json": flag_parameter("json", bool, "Print one JSON document on stdout."),
+    "verbose": flag_parameter("verbose", bool, "Show the output of TensorRT and Docker."),
+    "debug": flag_parameter("debug", bool, "Show tracebacks."),
 }
 
 
@@ -66,17 +66,9 @@ def command(body: Callable[..., int | None]) -> Callable[..., None]:
         if names := options_in(parameter):
             groups[parameter.name] = names
         own += map(option_flag, names) if names else [parameter.replace(kind=_KEYWORD)]
-    common = [
-        inspect.Parameter(
-            name,
-            _KEYWORD,
-            default=default,
-            annotation=Annotated[kind, typer.Option(f"--{name}", help=text)],
-        )
-        for name, (kind, default, text) in _COMMON_FLAGS.items()
-    ]
-    run.__signature__ = inspect.Signature([*own, *common])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + common}
+    parameters = [*own, *_COMMON_FLAGS.values()]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     del run.__wrapped__
     return run
 

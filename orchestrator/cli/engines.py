@@ -14,12 +14,11 @@ from orchestrator.options import OPTIONS
 from orchestrator.text import format_bytes
 
 app = subcommands("List, verify, export and remove stored engines.")
+timing_app = subcommands("Export and import the timing caches that make rebuilds quick.")
 
 Engine = Annotated[
     str, typer.Argument(help="An engine's file, the start of its key, or its model.")
 ]
-timing_app = subcommands("Export and import the timing caches that make rebuilds quick.")
-
 Archive = Annotated[Path, typer.Argument(help="A zip file.")]
 
 
@@ -30,8 +29,7 @@ def list_(console: Console) -> None:
     from orchestrator.store.engines import Entry
     from orchestrator.store.search import SHORT_KEY
 
-    store = console.store
-    found = [(isinstance(e, Entry) and store.damage(e)) or e for e in store.entries()]
+    found = [console.store.verified(entry) for entry in console.store.entries()]
     engines = [
         {
             "key": entry.manifest.key,
@@ -124,11 +122,10 @@ def prune(
     """
     from orchestrator.store.search import SHORT_KEY, prunable
 
-    store = console.store
-    folders = [entry.folder for entry in prunable(store, keep, older_than)]
+    folders = [entry.folder for entry in prunable(console.store, keep, older_than)]
     freed = sum(path.stat().st_size for folder in folders for path in folder.glob("*"))
     for folder in () if dry_run else folders:
-        store.remove(folder)
+        console.store.remove(folder)
     verb = "Would remove" if dry_run else "Removed"
     console.show(
         {"removed": [folder.name for folder in folders], "bytes": freed, "dry_run": dry_run},

@@ -1,6 +1,6 @@
 """The flags that several commands share. Those of build options come from `options.py`."""
 
-import inspect
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -32,20 +32,24 @@ ConvertOptions = Annotated[
 ]
 
 
-def options_in(parameter: inspect.Parameter) -> list[str]:
+def options_in(parameter: Parameter) -> list[str]:
     """The options that a parameter stands for: none, unless it has one of the types above."""
     is_group = parameter.annotation in (BuildOptions, ConvertOptions)
     return list(get_args(parameter.annotation)[1]) if is_group else []
 
 
-def option_flag(name: str) -> inspect.Parameter:
+def option_flag(name: str) -> Parameter:
     """The flag of a build option. `Options` checks the value, so most flags take any text."""
     option, annotation = OPTIONS[name], Options.model_fields[name].annotation
     kind: Any = get_args(annotation)[0] if type(None) in get_args(annotation) else annotation
     choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
     if kind not in (bool, int, float, Path):
         kind = list[str] if get_origin(kind) is dict else str
-    flag = _flag(option.metavar or choices, option.help, flag_of(name))
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
-    )
+    return flag_parameter(name, kind | None, option.help, option.metavar or choices)
+
+
+def flag_parameter(name: str, kind: Any, text: str, metavar: str | None = None) -> Parameter:
+    """A keyword parameter that Typer turns into an optional flag."""
+    annotation = Annotated[kind, _flag(metavar, text, flag_of(name))]
+    default = False if kind is bool else None
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -14,7 +14,7 @@ app = subcommands("Keep the engines on many devices up to date.")
 Limit = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Only this host or group; repeatable.")
 ]
-Parallel = Annotated[int | None, typer.Option(metavar="N", help="Hosts to talk to at once.")]
+Parallel = Annotated[int | None, typer.Option(metavar="N", help="Hosts to contact at once.")]
 Rehash = Annotated[
     bool, typer.Option("--rehash", help="Hash every live file, even those that look unchanged.")
 ]

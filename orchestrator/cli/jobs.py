@@ -16,7 +16,6 @@ from orchestrator.cli.console import Console, table
 from orchestrator.errors import BuildFailed, OrchestrateError
 
 if TYPE_CHECKING:
-    from orchestrator.remote.jobs.job import JobStatus
     from orchestrator.remote.jobs.listing import FoundJob, JobListing
     from orchestrator.remote.jobs.workdir import Workdir
 
@@ -43,10 +42,7 @@ def list_(
     """
     found = _list_jobs(console, target)
     jobs = [job for job in found.jobs if everything or not job.status.collected]
-    rows = [
-        (job.status.id, job.host.name, _state(job.status), _created(job.status), job.status.title)
-        for job in jobs
-    ]
+    rows = [_row(job) for job in jobs]
     failures = [{"host": name, "reason": str(error)} for name, error in found.failures.items()]
     for name, error in found.failures.items():
         console.reporter.about(name).warn(error.cause)
@@ -140,13 +136,11 @@ def _find(console: Console, prefix: str, targets: list[str] | None) -> tuple[Fou
     return job, console.workdir(job.host)
 
 
-def _state(status: JobStatus) -> str:
+def _row(job: FoundJob) -> tuple[object, ...]:
+    status, created = job.status, None
+    state = "collected" if status.collected and status.state == "succeeded" else status.state
     if status.cancelled:
-        return "cancelled"
-    return "collected" if status.collected and status.state == "succeeded" else status.state
-
-
-def _created(status: JobStatus) -> str | None:
-    if status.created is None:
-        return None
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(status.created))
+        state = "cancelled"
+    if status.created is not None:
+        created = time.strftime("%Y-%m-%d %H:%M", time.localtime(status.created))
+    return status.id, job.host.name, state, created, status.title

@@ -35,10 +35,10 @@ Command = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 
 
 class DeploySettings(Setting):
-    """How the application and its releases are looked after on a device."""
+    """How the application is restarted and checked on a device, and how many releases are kept."""
 
     restart: Command | None = Field(None, description="Starts or restarts the application.")
-    health: Command | None = Field(None, description="Exits 0 if the application is well.")
+    health: Command | None = Field(None, description="Exits 0 if the application is healthy.")
     stop: Command | None = Field(None, description="Frees memory for a build or a load test.")
     timeout: float = Field(120, gt=0, le=MAX_SECONDS, description="Seconds for each command.")
     health_wait: float = Field(
@@ -64,7 +64,7 @@ class FleetSettings(Setting):
     """The `[fleet]` table."""
 
     inventory: Path | None = Field(None, description="An Ansible inventory, INI or YAML.")
-    parallel: int = Field(32, ge=1, le=256, description="How many hosts are talked to at once.")
+    parallel: int = Field(32, ge=1, le=256, description="How many hosts are contacted at once.")
     wave: int = Field(10, ge=1, description="How many devices a wave has.")
     max_failures: int = Field(1, ge=1, description="The number of failures that halts a rollout.")
     bandwidth: (

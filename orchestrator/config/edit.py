@@ -24,7 +24,7 @@ def preview_host(path: Path, name: str, keys: Keys) -> Config:
 
 
 def add_host(path: Path, name: str, keys: Keys) -> Config:
-    """Add a host, making the file if need be. The same address again updates its keys."""
+    """Add a host, creating the file if needed. If it exists at that address, update its keys."""
     return _rewrite(path, lambda text: _with_host(text, name, keys))
 
 
@@ -46,7 +46,7 @@ def _with_host(text: str, name: str, keys: Keys) -> str:
     if isinstance(hosts := document.get("hosts"), InlineTable):
         hosts[name] = keys
         return document.as_string()
-    # At the end, because after the last host it would part the next table from its comment.
+    # Append it: placed after the last host, it would separate the next table from its comment.
     return f"{text.rstrip()}\n\n{tomlkit.dumps({'hosts': {name: keys}})}".lstrip("\n")
 
 

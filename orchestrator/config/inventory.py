@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.config.hosts import Host
 from orchestrator.config.inventory_ini import read_ini
-from orchestrator.config.inventory_model import OWN_PREFIX, Inventory, Value, Variables
+from orchestrator.config.inventory_model import OWN_PREFIX, Inventory, InventoryValue, Variables
 from orchestrator.config.validation import validate
 from orchestrator.errors import InputError
 from orchestrator.text import read_text
@@ -59,7 +59,7 @@ def _parse(path: Path) -> Inventory:
 
 
 def _parents_first(inventory: Inventory, path: Path) -> list[str]:
-    """By depth, then by name."""
+    """The groups, sorted by depth and then by name."""
     parents: dict[str, list[str]] = {name: ["all"] for name in inventory.groups} | {"all": []}
     for name, group in inventory.groups.items():
         for child in group.children:
@@ -82,13 +82,13 @@ def _members(inventory: Inventory, ranked: list[str], path: Path) -> dict[str, d
         group = inventory.groups[name]
         members[name] = dict(group.hosts)
         for host in (host for child in group.children for host in members[child]):
-            inventory.count_mention(str(path))
+            inventory.count_membership(str(path))
             members[name][host] = None
     return members
 
 
 def _saved_variables(folder: Path, name: str) -> Variables:
-    """From `group_vars/` or `host_vars/`. A file that is encrypted whole is passed over."""
+    """Read variables from `group_vars/` or `host_vars/`, skipping vault-encrypted files."""
     if not folder.is_dir() or "/" in name or len(name) > 200:
         return {}
     from orchestrator.config.inventory_yaml import read_variables
@@ -111,17 +111,17 @@ def _table(name: str, variables: Variables) -> dict[str, Any]:
     address = f"{f'{user}@' if user else ''}{address}{f':{port}' if port else ''}"
     table = {"ssh": None if texts.get("ansible_connection") == "local" else f"ssh://{address}"}
     for key in (key for key in texts if key.startswith(OWN_PREFIX)):
-        table |= _own_setting(key, texts[key], variables[key].place)
+        table |= _host_setting(key, texts[key], variables[key].place)
     return table
 
 
-def _own_setting(key: str, text: str, place: str) -> dict[str, Any]:
+def _host_setting(key: str, text: str, place: str) -> dict[str, Any]:
     own = key.removeprefix(OWN_PREFIX)
     host = validate(Host, {"name": "", own: text}, lambda _: f"{place}: {key}")
     return {own: getattr(host, own)}
 
 
-def _text(key: str, value: Value) -> str:
+def _text(key: str, value: InventoryValue) -> str:
     if value.text is None:
         raise InputError(
             f"{value.place}: {key} is a vault value, a template or a structure, "

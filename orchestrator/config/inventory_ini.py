@@ -1,10 +1,10 @@
-"""Ansible's INI inventories. No message repeats a line, which may hold a password."""
+"""Ansible's INI inventories. No message repeats a line, which may contain a password."""
 
 import re
 import shlex
 from pathlib import Path
 
-from orchestrator.config.inventory_model import Inventory, Variables, assign
+from orchestrator.config.inventory_model import Inventory, Variables, keep_variable
 from orchestrator.errors import InputError, suggest
 
 MAX_LINE_CHARACTERS = 20_000
@@ -64,7 +64,7 @@ def _read_host(line: str, inventory: Inventory, group: str, place: str) -> None:
             raise InputError(
                 f"{place} has a word that is not KEY=VALUE.", "Quote a value that has spaces."
             )
-        assign(variables, key, value, place)
+        keep_variable(variables, key, value, place)
     inventory.add_hosts(group, words[0] if words else "", variables, place)
 
 
@@ -73,4 +73,5 @@ def _read_variable(line: str, variables: Variables, place: str) -> None:
     if not equals:
         raise InputError(f"{place} is not KEY=VALUE.", "Hosts go under [GROUP], not [GROUP:vars].")
     quoted = re.match(r"""(["'])(.*?)\1""", value)
-    assign(variables, key, quoted[2] if quoted else re.split(r"\s[#;]", value)[0].strip(), place)
+    text = quoted[2] if quoted else re.split(r"\s[#;]", value)[0].strip()
+    keep_variable(variables, key, text, place)

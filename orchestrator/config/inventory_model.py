@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from orchestrator.config.hosts import MAX_HOSTS, Host
 from orchestrator.errors import InputError, suggest
 
-MAX_MENTIONS = 200_000
-"""Of hosts in groups, which ranges and YAML aliases can multiply."""
+MAX_MEMBERSHIPS = 200_000
+"""Limits hosts and children summed over all groups, which ranges and YAML aliases can multiply."""
 OWN_PREFIX = "orchestrate_"
 
 _OWN_KEYS = {
@@ -24,16 +24,16 @@ _RANGE_FORM = "Write a range as gate-[01:20], gate-[a:f] or gate-[0:20:2]."
 
 
 @dataclass(frozen=True)
-class Value:
+class InventoryValue:
     text: str | None
     """`None` is something that only Ansible can read: a vault value, a template or a structure."""
     place: str
 
 
-Variables = dict[str, Value]
+Variables = dict[str, InventoryValue]
 
 
-def assign(variables: Variables, key: str, text: str | None, place: str) -> None:
+def keep_variable(variables: Variables, key: str, text: str | None, place: str) -> None:
     if match := _CONNECTION.fullmatch(key):
         key = f"ansible_{match[1] or match[2]}"
     elif not key.lower().startswith(OWN_PREFIX):
@@ -41,11 +41,11 @@ def assign(variables: Variables, key: str, text: str | None, place: str) -> None
     elif key not in _OWN_KEYS:
         raise InputError(f"{place}: {key:.60} is not a known key.", suggest(key.lower(), _OWN_KEYS))
     is_plain = text is not None and not re.search(r"\{[{%]|\$ANSIBLE_VAULT|!vault", text)
-    variables[key] = Value(text if is_plain else None, place)
+    variables[key] = InventoryValue(text if is_plain else None, place)
 
 
 @dataclass
-class Group:
+class HostGroup:
     hosts: dict[str, None] = field(default_factory=dict)
     children: dict[str, None] = field(default_factory=dict)
     variables: Variables = field(default_factory=dict)
@@ -54,8 +54,8 @@ class Group:
 @dataclass
 class Inventory:
     hosts: dict[str, Variables] = field(default_factory=dict)
-    groups: defaultdict[str, Group] = field(default_factory=lambda: defaultdict(Group))
-    mentions: int = 0
+    groups: defaultdict[str, HostGroup] = field(default_factory=lambda: defaultdict(HostGroup))
+    memberships: int = 0
 
     def add_hosts(self, group: str, pattern: str, variables: Variables, place: str) -> None:
         if not (match := _PATTERN.fullmatch(pattern)):
@@ -63,19 +63,19 @@ class Inventory:
                 f"{place} does not start with a host's name.",
                 "Write NAME or NAME:PORT. An IPv6 address goes in ansible_host.",
             )
-        port = {"ansible_port": Value(match[2], place)} if match[2] else {}
+        port = {"ansible_port": InventoryValue(match[2], place)} if match[2] else {}
         for name in _expand(match[1], place):
             self.hosts.setdefault(name, {}).update(port | variables)
             self.groups[group].hosts[name] = None
-            self.count_mention(place)
+            self.count_membership(place)
         if len(self.hosts) > MAX_HOSTS:
             raise _too_many(place)
 
-    def count_mention(self, place: str) -> None:
-        self.mentions += 1
-        if self.mentions > MAX_MENTIONS:
+    def count_membership(self, place: str) -> None:
+        self.memberships += 1
+        if self.memberships > MAX_MEMBERSHIPS:
             raise InputError(
-                f"{place}: hosts and groups are named more than {MAX_MENTIONS:,} times.",
+                f"{place}: hosts and groups are named more than {MAX_MEMBERSHIPS:,} times.",
                 "Split the inventory.",
             )
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from orchestrator.config.hosts import MAX_HOSTS
-from orchestrator.config.inventory_model import Inventory, Variables, assign
+from orchestrator.config.inventory_model import Inventory, Variables, keep_variable
 from orchestrator.errors import InputError, suggest
 
 MAX_ENTRIES = 1_000_000
@@ -67,7 +67,7 @@ def _compose(text: str, path: Path) -> yaml.Node | None:
 
 
 def _refuse_mixed_indents(text: str, path: Path) -> None:
-    """Beside spaces, a tab's width would decide which group a host is in."""
+    """Mixed with spaces, a tab's width would decide which group a host is in."""
     seen: set[str] = set()
     for number, line in enumerate(text.split("\n"), 1):
         if indent := re.match(r"[ \t]+(?=[^\s#])", line):
@@ -80,7 +80,7 @@ def _refuse_mixed_indents(text: str, path: Path) -> None:
 
 
 class _YamlDocument:
-    """Nodes, not objects: they have line numbers, and a `!vault` tag needs no constructor."""
+    """Reads YAML nodes, which have line numbers and need no constructor for a `!vault` tag."""
 
     def __init__(self, text: str, path: Path) -> None:
         self.inventory = Inventory()
@@ -110,7 +110,7 @@ class _YamlDocument:
             self.inventory.add_hosts(name, pattern, self.variables(host), self._place(host))
         children = self._names(sections.get("children"))
         for child, body in children.items():
-            self.inventory.count_mention(self._place(body))
+            self.inventory.count_membership(self._place(body))
             group.children[child] = None
         return list(children.items())
 
@@ -119,7 +119,7 @@ class _YamlDocument:
         for key, value in self.entries(node).items():
             if value.tag != _NULL:
                 is_plain = isinstance(value, yaml.ScalarNode) and "vault" not in value.tag
-                assign(variables, key, value.value if is_plain else None, self._place(value))
+                keep_variable(variables, key, value.value if is_plain else None, self._place(value))
         return variables
 
     def entries(self, node: yaml.Node | None, depth: int = 0) -> dict[str, yaml.Node]:

@@ -79,10 +79,8 @@ class Config:
 
 
 def find_config() -> Path | None:
-    folder = Path.cwd()
-    return next(
-        (f / FILE_NAME for f in (folder, *folder.parents) if (f / FILE_NAME).is_file()), None
-    )
+    candidates = (folder / FILE_NAME for folder in (Path.cwd(), *Path.cwd().parents))
+    return next(filter(Path.is_file, candidates), None)
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -149,7 +147,7 @@ def _read_table(kind: type[SettingT], table: Mapping[str, Any], path: Path, key:
 
 
 def beside(config_path: Path, written: Path | str) -> Path:
-    """Where a path that the file holds leads."""
+    """Resolve a path written in the config file, relative to that file's folder."""
     text = str(written)
     return config_path.parent / (Path.home() / text[2:] if text.startswith("~/") else text)
 

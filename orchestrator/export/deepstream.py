@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import fmean
 
 from orchestrator.errors import Blocked, InputError
-from orchestrator.export.engine import LABELS_FILE, ExportedEngine, class_labels
-from orchestrator.export.folder import Content, Folder
+from orchestrator.export.engine import LABELS_FILE, ExportedEngine
+from orchestrator.export.folder import Content, ExportFolder
 from orchestrator.heads import RAW
-from orchestrator.heads.base import Head
 from orchestrator.job_format import Tensor
 from orchestrator.options import Preprocessing
 from orchestrator.values import parse_version
@@ -40,18 +39,28 @@ _COLOR_FORMATS = {"rgb": 0, "bgr": 1, "grey": 2}
 _BILINEAR = 1
 
 
-def deepstream_folder(engines: Sequence[ExportedEngine]) -> Folder:
-    engine = _only(engines)
+def deepstream_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
+    engine, *others = engines
+    if others:
+        raise InputError(
+            f"{len(engines)} engines are named {engine.name}, but nvinfer takes one.",
+            "Export each with an --out of its own.",
+        )
     tensorrt = engine.manifest.fingerprint.tensorrt
     if parse_version(tensorrt) < (7,):
         raise Blocked(
             f"{engine.name} is for TensorRT {tensorrt}, which is older than DeepStream 5's.",
             "Build it for TensorRT 7 or later; on a Jetson, that is JetPack 4.4 or later.",
         )
-    feeding, warnings = input_properties(engine)
-    result, labels = _result(engine), _labels(engine, warnings)
+    inputs, warnings = _input_properties(engine)
+    result = _result_tensor(engine)
+    if not (labels := engine.class_labels()):
+        raise Blocked(f"{engine.name} does not say how many classes it has.", "Give --names.")
+    if any(";" in label for label in labels):
+        warnings.append("nvinfer splits labels at semicolons, so those have become commas.")
+        labels = [label.replace(";", ",") for label in labels]
     files: dict[str, Content] = engine.files(_ENGINE_FILE)
-    groups = {"property": _engine_properties(engine) | feeding}
+    groups = {"property": _engine_properties(engine) | inputs}
     steps = [f"Give {_CONFIG_FILE} to nvinfer, in a DeepStream that has TensorRT {tensorrt}."]
     if engine.head.is_classifier:
         files[LABELS_FILE] = ";".join(labels) + "\n"
@@ -59,23 +68,20 @@ def deepstream_folder(engines: Sequence[ExportedEngine]) -> Folder:
     else:
         files[LABELS_FILE] = "\n".join(labels) + "\n"
         files |= _parser_files(engine, result)
-        groups["property"] |= _detector_properties(engine.head, len(labels))
+        groups["property"] |= {
+            "network-type": _DETECTOR,
+            "num-detected-classes": len(labels),
+            "custom-lib-path": _PARSER_LIBRARY,
+            "parse-bbox-func-name": engine.head.deepstream_parser,
+            "cluster-mode": _NO_CLUSTERING if engine.head.includes_nms else _NMS,
+        }
         groups["class-attrs-all"] = _CLUSTERING
         steps.insert(0, "Run `make` in this folder, where DeepStream is installed.")
     files[_CONFIG_FILE] = _key_file(groups, warnings)
-    return Folder(engine.name, files, tuple(steps), tuple(warnings))
+    return ExportFolder(engine.name, files, tuple(steps), tuple(warnings))
 
 
-def _only(engines: Sequence[ExportedEngine]) -> ExportedEngine:
-    if len(engines) > 1:
-        raise InputError(
-            f"{len(engines)} engines are named {engines[0].name}, but nvinfer takes one.",
-            "Export each with an --out of its own.",
-        )
-    return engines[0]
-
-
-def _result(engine: ExportedEngine) -> Tensor:
+def _result_tensor(engine: ExportedEngine) -> Tensor:
     head, result = engine.head, engine.result()
     if head is RAW:
         raise Blocked(
@@ -93,14 +99,6 @@ def _result(engine: ExportedEngine) -> Tensor:
             "Correct the model's layout or outputs, or use --format triton.",
         )
     return result
-
-
-def _labels(engine: ExportedEngine, warnings: list[str]) -> list[str]:
-    if not (labels := class_labels(engine)):
-        raise Blocked(f"{engine.name} does not say how many classes it has.", "Give --names.")
-    if any(";" in label for label in labels):
-        warnings.append("nvinfer splits labels at semicolons, so those have become commas.")
-    return [label.replace(";", ",") for label in labels]
 
 
 def _engine_properties(engine: ExportedEngine) -> Properties:
@@ -123,26 +121,16 @@ def _engine_properties(engine: ExportedEngine) -> Properties:
     }
 
 
-def _detector_properties(head: Head, classes: int) -> Properties:
-    return {
-        "network-type": _DETECTOR,
-        "num-detected-classes": classes,
-        "custom-lib-path": _PARSER_LIBRARY,
-        "parse-bbox-func-name": head.deepstream_parser,
-        "cluster-mode": _NO_CLUSTERING if head.includes_nms else _NMS,
-    }
-
-
 def _parser_files(engine: ExportedEngine, result: Tensor) -> dict[str, Content]:
     settings = {
         "LIBRARY": _PARSER_LIBRARY,
         "OUTPUT_INDEX": engine.outputs.index(result),
         "PLUGINS": " ".join(plugin.file for plugin in engine.manifest.plugins),
     }
-    head = "".join(f"{name} := {value}".rstrip() + "\n" for name, value in settings.items())
+    header = "".join(f"{name} := {value}".rstrip() + "\n" for name, value in settings.items())
     return {
         "parser.cpp": (_PARSER_SOURCES / "parser.cpp").read_text(),
-        "Makefile": f"{head}\n{(_PARSER_SOURCES / 'rules.mk').read_text()}",
+        "Makefile": f"{header}\n{(_PARSER_SOURCES / 'rules.mk').read_text()}",
     }
 
 
@@ -153,39 +141,39 @@ def _key_file(groups: dict[str, Properties], comments: Sequence[str]) -> str:
     return "\n\n".join("\n".join(lines) for lines in blocks) + "\n"
 
 
-def input_properties(engine: ExportedEngine) -> tuple[Properties, list[str]]:
-    """The properties, and a warning for each way in which they differ from the model's own."""
+def _input_properties(engine: ExportedEngine) -> tuple[Properties, list[str]]:
+    """nvinfer's preprocessing, and a warning for each way that it differs from the model's."""
     if engine.manifest.model.preprocessing is None:
         raise Blocked(
             f"{engine.name} does not say how a picture becomes its input.",
             "Build it with --preset, or with `preprocessing` in orchestrate.toml.",
         )
-    wanted = Preprocessing.model_validate(engine.manifest.model.preprocessing)
-    channels, height, width = _image_shape(engine, wanted)
-    scale, warnings = _one_scale(engine, _per_channel(wanted.scale, channels))
+    preprocessing = Preprocessing.model_validate(engine.manifest.model.preprocessing)
+    channels, height, width = _image_shape(engine, preprocessing)
+    scale, warnings = _one_scale(engine, _per_channel(preprocessing.scale, channels))
     properties: Properties = {
-        "model-color-format": _COLOR_FORMATS["grey" if channels == 1 else wanted.color],
+        "model-color-format": _COLOR_FORMATS["grey" if channels == 1 else preprocessing.color],
         "net-scale-factor": scale,
-        "offsets": ";".join(map(str, _per_channel(wanted.mean, channels))),
+        "offsets": ";".join(map(str, _per_channel(preprocessing.mean, channels))),
         "scaling-filter": _BILINEAR,
-        "maintain-aspect-ratio": int(wanted.resize == "letterbox"),
+        "maintain-aspect-ratio": int(preprocessing.resize == "letterbox"),
     }
-    if wanted.axes == "nhwc":
+    if preprocessing.axes == "nhwc":
         properties |= {"network-input-order": 1, "infer-dims": f"{channels};{height};{width}"}
-    if wanted.resize == "letterbox":
+    if preprocessing.resize == "letterbox":
         properties["symmetric-padding"] = 1
-        if wanted.fill:
-            warnings.append(f"nvinfer pads with black, where the model expects grey {wanted.fill}.")
-    if wanted.resize == "crop":
+        if fill := preprocessing.fill:
+            warnings.append(f"nvinfer pads with black, where the model expects grey {fill}.")
+    if preprocessing.resize == "crop":
         warnings.append("nvinfer stretches the whole picture, where the model expects its centre.")
     return properties, warnings
 
 
-def _image_shape(engine: ExportedEngine, wanted: Preprocessing) -> tuple[int, int, int]:
+def _image_shape(engine: ExportedEngine, preprocessing: Preprocessing) -> tuple[int, int, int]:
     """Channels, height and width."""
     image = engine.manifest.engine.tensors[0]
     shape = engine.item_shape(image)
-    if wanted.axes == "nhwc":
+    if preprocessing.axes == "nhwc":
         if parse_version(engine.manifest.fingerprint.tensorrt) < (8,):
             raise Blocked(
                 f"{engine.name} takes channels last, which nvinfer feeds from DeepStream 6.",

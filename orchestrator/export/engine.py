@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import Blocked, InputError
-from orchestrator.export.folder import Content, Copy
+from orchestrator.export.folder import Content, FileCopy
 from orchestrator.files import sha256_of
 from orchestrator.heads import head_for
 from orchestrator.heads.base import Head
 from orchestrator.job_format import Tensor
 from orchestrator.store.manifest import Manifest
 
-Shape = tuple[int, ...]
+LABELS_FILE = "labels.txt"
+_REBUILD = "Build the engine again."
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class ExportedEngine:
     def outputs(self) -> list[Tensor]:
         return [tensor for tensor in self.manifest.engine.tensors if tensor.direction == "output"]
 
-    def item_shape(self, tensor: Tensor) -> Shape:
+    def item_shape(self, tensor: Tensor) -> tuple[int, ...]:
         """The shape without the batch."""
         return tensor.shape if self.manifest.engine.implicit_batch else tensor.shape[1:]
 
@@ -58,51 +59,42 @@ class ExportedEngine:
         shapes = ((tensor, self.item_shape(tensor)) for tensor in self.outputs)
         return next((t for t, s in shapes if s and min(s) > 0 and self.head.fits(s)), None)
 
-    def class_count(self) -> int | None:
-        if self.manifest.model.classes or not (result := self.result()):
-            return self.manifest.model.classes
-        return self.head.class_count(self.item_shape(result))
+    def class_labels(self) -> list[str]:
+        """The classes' names, else their numbers. Empty if not even their count is known."""
+        model = self.manifest.model
+        names = list(self.names or model.class_names)
+        count = model.classes
+        if not count and (result := self.result()):
+            count = self.head.class_count(self.item_shape(result))
+        count = count or len(names)
+        if self.head.has_background_class and names and len(names) == count - 1:
+            names.insert(0, "background")
+        if names and len(names) != count:
+            raise InputError(
+                f"{self.name} has {count} classes, but there are {len(names)} names for them.",
+                "Give --names a file with one line for each class.",
+            )
+        # nvinfer skips an empty line, which would shift every later label.
+        return [" ".join(name.split()) or str(i) for i, name in enumerate(names or [""] * count)]
 
     def files(self, engine_name: str) -> dict[str, Content]:
         """The engine under a new name, its plugins, and a manifest that goes by that name."""
-        return {
-            **{p.file: Copy(self.path.with_name(p.file), p.sha256) for p in self.manifest.plugins},
-            engine_name: Copy(self.path, self.manifest.engine.sha256),
-            f"{engine_name}.json": self.manifest.delivered_as(engine_name).to_json(),
-        }
+        manifest = self.manifest.delivered_as(engine_name)
+        return {**self._binaries(engine_name), f"{engine_name}.json": manifest.to_json()}
+
+    def _binaries(self, engine_name: str) -> dict[str, FileCopy]:
+        plugins = self.manifest.plugins
+        files = {p.file: FileCopy(self.path.with_name(p.file), p.sha256) for p in plugins}
+        return files | {engine_name: FileCopy(self.path, self.manifest.engine.sha256)}
 
     def require_exportable(self) -> None:
-        for plugin in self.manifest.plugins:
-            _require_intact(self.path.with_name(plugin.file), plugin.sha256)
-        _require_intact(self.path, self.manifest.engine.sha256)
+        for file in self._binaries(self.path.name).values():
+            if not file.path.is_file():
+                raise InputError(f"{file.path} is missing.", _REBUILD)
+            if sha256_of(file.path) != file.sha256:
+                raise InputError(f"{file.path} does not match its manifest's hash.", _REBUILD)
         if self.manifest.build.generation == "rtx":
             raise Blocked(
                 f"{self.name} is a TensorRT-RTX engine, which Triton and DeepStream cannot load.",
                 "Build it with --target for the machine that will serve it.",
             )
-
-
-def _require_intact(path: Path, sha256: str) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} is missing.", "Build the engine again.")
-    if sha256_of(path) != sha256:
-        raise InputError(f"{path} does not match its manifest's hash.", "Build the engine again.")
-
-
-LABELS_FILE = "labels.txt"
-
-
-def class_labels(engine: ExportedEngine) -> list[str]:
-    """The classes' names, else their numbers. Empty if not even their count is known."""
-    model = engine.manifest.model
-    names = list(engine.names or model.class_names)
-    count = engine.class_count() or len(names)
-    if engine.head.has_background_class and names and len(names) == count - 1:
-        names.insert(0, "background")
-    if names and len(names) != count:
-        raise InputError(
-            f"{engine.name} has {count} classes, but there are {len(names)} names for them.",
-            "Give --names a file with one line for each class.",
-        )
-    # nvinfer skips an empty line, which would shift every later label.
-    return [" ".join(name.split()) or str(i) for i, name in enumerate(names or [""] * count)]

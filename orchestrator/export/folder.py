@@ -20,20 +20,20 @@ from orchestrator.files import (
 )
 
 RECEIPT = ".exported"
-"""Lists the hashes of what was exported, by which the next export knows its own files."""
+"""Lists the exported files' hashes, so that the next export can tell them from the user's."""
 
 
 @dataclass(frozen=True)
-class Copy:
+class FileCopy:
     path: Path
     sha256: str
 
 
-Content = str | Copy
+Content = str | FileCopy
 
 
 @dataclass(frozen=True)
-class Folder:
+class ExportFolder:
     name: str
     files: dict[str, Content]
     """By relative path, in the order of writing. The config is last, after all that it names."""
@@ -43,12 +43,12 @@ class Folder:
     @property
     def hashes(self) -> set[tuple[str, str]]:
         return {
-            (name, c.sha256 if isinstance(c, Copy) else hashlib.sha256(c.encode()).hexdigest())
+            (name, c.sha256 if isinstance(c, FileCopy) else hashlib.sha256(c.encode()).hexdigest())
             for name, c in self.files.items()
         }
 
 
-def write_folders(folders: Sequence[Folder], out: Path, *, force: bool) -> None:
+def write_folders(folders: Sequence[ExportFolder], out: Path, *, force: bool) -> None:
     """Everything is checked and staged first, so a refusal or a full disk replaces nothing."""
     out.mkdir(parents=True, exist_ok=True)
     with locked(out):
@@ -59,9 +59,9 @@ def write_folders(folders: Sequence[Folder], out: Path, *, force: bool) -> None:
 
 
 class _FolderUpdate:
-    """The change from what one folder holds to what it should hold."""
+    """Brings one exported folder up to date."""
 
-    def __init__(self, folder: Folder, path: Path) -> None:
+    def __init__(self, folder: ExportFolder, path: Path) -> None:
         self._folder, self._path = folder, path
         exported = _read_receipt(path)
         known = folder.files.keys() | {name for name, _ in exported}
@@ -89,13 +89,13 @@ class _FolderUpdate:
             path = self._path / name
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary = self.staged[path] = temporary_name(path)
-            if isinstance(content, Copy):
+            if isinstance(content, FileCopy):
                 shutil.copyfile(content.path, temporary)
             else:
                 temporary.write_bytes(content.encode())
 
     def swap_in(self) -> None:
-        # While files are old and new, the receipt has both, so a crash disowns neither.
+        # During the swap the receipt lists old and new files, so a rerun may replace either.
         self._write_receipt(self._ours | self._folder.hashes)
         for path, temporary in self.staged.items():
             temporary.replace(path)

@@ -35,7 +35,7 @@ def export(
     if kind not in EXPORTERS:
         raise InputError(f"{kind!r} is not an export format.", suggest(kind, EXPORTERS))
     groups = _by_name(engines, read_names(names) if names else ())
-    folders = [EXPORTERS[kind](sources) for sources in groups]
+    folders = [EXPORTERS[kind](builds) for builds in groups]
     write_folders(folders, out, force=force)
     return [
         ExportResult(
@@ -43,27 +43,27 @@ def export(
             out / folder.name,
             tuple(folder.files),
             folder.next_steps,
-            (*_failed_checks(sources), *folder.warnings),
+            (*_failed_checks(builds), *folder.warnings),
         )
-        for folder, sources in zip(folders, groups, strict=True)
+        for folder, builds in zip(folders, groups, strict=True)
     ]
 
 
 def _by_name(engines: Sequence[str | Path], names: tuple[str, ...]) -> list[list[ExportedEngine]]:
     store = Store()
     groups: dict[str, dict[str, ExportedEngine]] = {}
-    for engine in engines:
-        source = ExportedEngine(*find_engine(engine, store), names)
-        source.require_exportable()
+    for reference in engines:
+        engine = ExportedEngine(*find_engine(reference, store), names)
+        engine.require_exportable()
         # Devices of one fingerprint each get a copy of the same build.
-        groups.setdefault(source.name, {}).setdefault(source.manifest.key, source)
+        groups.setdefault(engine.name, {}).setdefault(engine.manifest.key, engine)
     return [list(builds.values()) for builds in groups.values()]
 
 
-def _failed_checks(sources: Sequence[ExportedEngine]) -> list[str]:
+def _failed_checks(builds: Sequence[ExportedEngine]) -> list[str]:
     return [
         f"The engine failed its {name} check: {check.reason}"
-        for source in sources
-        for name, check in source.manifest.checks.items()
+        for engine in builds
+        for name, check in engine.manifest.checks.items()
         if check.status == "failed"
     ]

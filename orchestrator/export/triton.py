@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from orchestrator.errors import Blocked, InputError
-from orchestrator.export.engine import LABELS_FILE, ExportedEngine, class_labels
-from orchestrator.export.folder import Content, Folder
+from orchestrator.export.engine import LABELS_FILE, ExportedEngine
+from orchestrator.export.folder import Content, ExportFolder
 from orchestrator.job_format import Tensor
 
 _VERSION = "1"
@@ -21,10 +21,10 @@ _DATA_TYPES = {
 }
 
 
-def triton_folder(engines: Sequence[ExportedEngine]) -> Folder:
+def triton_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
     """`engines` are builds of one model, each for another compute capability."""
     _require_one_model(engines)
-    first, labels = engines[0], class_labels(engines[0])
+    first, labels = engines[0], engines[0].class_labels()
     plans = {engine.manifest.fingerprint.compute_capability: engine for engine in engines}
     plan_names = {
         capability: f"model-sm{capability.replace('.', '')}.plan" if engines[1:] else "model.plan"
@@ -43,7 +43,7 @@ def triton_folder(engines: Sequence[ExportedEngine]) -> Folder:
         f"Start Triton with LD_PRELOAD naming {_VERSION}/{plugin.file} by its full path."
         for plugin in first.manifest.plugins
     ]
-    return Folder(first.name, files, tuple(steps))
+    return ExportFolder(first.name, files, tuple(steps))
 
 
 def _config(engine: ExportedEngine, plan_names: dict[str, str]) -> Iterator[str]:
@@ -100,12 +100,12 @@ def _require_one_model(engines: Sequence[ExportedEngine]) -> None:
         for trait, value in _shared_traits(engine).items():
             if value != shared[trait]:
                 raise InputError(f"The engines named {name} differ in {trait}.", remedy)
-    if len({s.manifest.fingerprint.compute_capability for s in engines}) < len(engines):
+    if len({e.manifest.fingerprint.compute_capability for e in engines}) < len(engines):
         raise InputError(f"Two engines named {name} have the same compute capability.", remedy)
 
 
 def _shared_traits(engine: ExportedEngine) -> dict[str, Any]:
-    """What one server and one config fix for all the plans of a model."""
+    """What all the plans of a model must share, since one server and one config load them."""
     manifest = engine.manifest
     return {
         "model files": {role: file.sha256 for role, file in manifest.model.files.items()},

@@ -27,7 +27,7 @@ class Deployment:
     host: Host
     path: str
     models: dict[str, Options]
-    """What the `[[deploy]]` tables set over each model's own options."""
+    """Each model's options from the `[[deploy]]` tables, which override its own."""
     settings: DeploySettings
 
 
@@ -48,17 +48,19 @@ def declared_deployments(config: Config) -> list[Deployment]:
     return [_merge(config.hosts[name], found, config) for (name, _), found in tables.items()]
 
 
-def narrow(deployments: Sequence[Deployment], limit: Sequence[str], config: Config) -> set[str]:
-    """The hosts that have a deployment, among those that `limit` names if it names any."""
+def selected_hosts(
+    deployments: Sequence[Deployment], limit: Sequence[str], config: Config
+) -> set[str]:
+    """The hosts that have a deployment and, if `limit` names any, are among those."""
     deployed = {deployment.host.name for deployment in deployments}
     names = [name.strip() for text in limit for name in text.split(",")]
-    chosen = {host.name for name in names for host in config.select_hosts(name)} & deployed
-    if not (chosen if names else deployed):
+    selected = {host.name for name in names for host in config.select_hosts(name)} & deployed
+    if not (selected if names else deployed):
         raise InputError(
             f"No [[deploy]] table reaches {', '.join(names) or 'any host'}.",
             "See `orchestrate targets list`.",
         )
-    return chosen or deployed
+    return selected or deployed
 
 
 def _check_names(table: Deploy, place: str, config: Config) -> None:
@@ -109,7 +111,7 @@ class DesiredEngine:
 
     @property
     def file(self) -> str:
-        """The same on every device whatever the precision, so one application config serves all."""
+        """The name on every device, whatever the precision, so one application config fits all."""
         return self.model.engine.file_name()
 
     @property
@@ -126,18 +128,36 @@ class DesiredEngine:
             )
         return BuildRequest(self.model_set, plan, self.identity)
 
+    def builders_among(self, targets: Iterable[Target], limit: int) -> list[Target]:
+        """The first `limit` targets that can build it. If none can, raise the first one's error."""
+        able, obstacles = [], []
+        for target in targets:
+            try:
+                self.request_on(target)
+                able.append(target)
+            except Blocked as error:
+                obstacles.append(error)
+            if len(able) == limit:
+                break
+        if not able:
+            raise obstacles[0]
+        return able
+
 
 def release_id(engines: Iterable[DesiredEngine]) -> str:
     return digest_of({engine.file: engine.key for engine in engines})
 
 
 class DesiredState:
-    """Reads every model at once, so that bad input shows before any host is contacted."""
+    """The engines that each deployment should have.
+
+    It reads every model up front, so that bad input shows before any host is contacted.
+    """
 
     def __init__(self, deployments: Sequence[Deployment], context: Context) -> None:
         self._context = context
         self._model_sets: dict[tuple[str, str], ModelSet] = {}
-        self._wanted: dict[tuple[int, Fingerprint], DesiredEngine] = {}
+        self._engines: dict[tuple[int, Fingerprint], DesiredEngine] = {}
         for deployment in deployments:
             files = [model.engine.file_name() for _, model in self.models(deployment)]
             if twice := next((file for file in files if files.count(file) > 1), None):
@@ -148,13 +168,13 @@ class DesiredState:
                 )
 
     def models(self, deployment: Deployment) -> list[tuple[ModelSet, Model]]:
-        model_sets = [self._select(name, options) for name, options in deployment.models.items()]
+        model_sets = [self._model_set(name, options) for name, options in deployment.models.items()]
         return [(model_set, model) for model_set in model_sets for model in model_set.models]
 
     def engines(self, deployment: Deployment, fingerprint: Fingerprint) -> list[DesiredEngine]:
-        return [self._want(*found, fingerprint) for found in self.models(deployment)]
+        return [self._engine(*found, fingerprint) for found in self.models(deployment)]
 
-    def _select(self, name: str, options: Options) -> ModelSet:
+    def _model_set(self, name: str, options: Options) -> ModelSet:
         variant = name, options.model_dump_json(exclude_unset=True)
         if variant not in self._model_sets:
             self._model_sets[variant] = model_set = find_models(name, options, self._context.config)
@@ -162,12 +182,12 @@ class DesiredState:
                 check_options(model, model_set.options)
         return self._model_sets[variant]
 
-    def _want(self, model_set: ModelSet, model: Model, fingerprint: Fingerprint) -> DesiredEngine:
+    def _engine(self, model_set: ModelSet, model: Model, fingerprint: Fingerprint) -> DesiredEngine:
         variant = id(model), fingerprint
-        if variant not in self._wanted:
+        if variant not in self._engines:
             identity = identify(model, model_set.options, fingerprint, self._context.store.digests)
             key, source = digest_of(identity), digest_of(identity | {"fingerprint": {}})
-            self._wanted[variant] = DesiredEngine(
+            self._engines[variant] = DesiredEngine(
                 model_set, model, fingerprint, identity, key, source
             )
-        return self._wanted[variant]
+        return self._engines[variant]

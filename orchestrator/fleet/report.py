@@ -1,6 +1,5 @@
 """`fleet report`: the fleet as one HTML page, with no script and nothing to fetch."""
 
-import math
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -26,40 +25,36 @@ class Figure:
 
 def report(fleet: FleetStatus, out: str | Path = "fleet.html") -> Path:
     """Write what `status` found as one self-contained HTML page."""
-    page = render_page(fleet, datetime.now(timezone.utc))
-    write_atomically(Path(out), page.encode(errors="replace"))
-    return Path(out).absolute()
-
-
-def render_page(status: FleetStatus, made: datetime) -> str:
     from jinja2 import Environment, StrictUndefined
 
     groups: dict[str, list[DeviceStatus]] = {}
-    for device in sorted(status.devices, key=lambda device: device.fingerprint is None):
+    for device in sorted(fleet.devices, key=lambda device: device.fingerprint is None):
         groups.setdefault(device.fingerprint.id if device.fingerprint else "", []).append(device)
-    changes = [(entry, device) for device in status.devices for entry in device.history]
+    changes = [(entry, device) for device in fleet.devices for entry in device.history]
     changes.sort(key=lambda change: change[0].at.timestamp(), reverse=True)
-    paths = {device.path for device in status.devices}
+    paths = {device.path for device in fleet.devices}
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
-        made=made,
-        counts={state: status.counts.get(state, 0) for state in get_args(State)},
-        devices=status.devices,
-        up_to_date=sum(all(m.state == "current" for m in d.models) for d in status.devices),
-        models=list(dict.fromkeys(m.model for device in status.devices for m in device.models)),
+    page = environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
+        made=datetime.now(timezone.utc),
+        counts={state: fleet.counts.get(state, 0) for state in get_args(State)},
+        devices=fleet.devices,
+        up_to_date=sum(all(m.state == "current" for m in d.models) for d in fleet.devices),
+        models=list(dict.fromkeys(m.model for device in fleet.devices for m in device.models)),
         groups=groups.values(),
         only_path=next(iter(paths)) if len(paths) == 1 else None,
-        remedies=hosts_by_remedy((d.host, m.remedy) for d in status.devices for m in d.models),
+        remedies=hosts_by_remedy((d.host, m.remedy) for d in fleet.devices for m in d.models),
         changes=changes[:SHOWN_CHANGES],
         figures=figures,
         format_bytes=format_bytes,
     )
+    write_atomically(Path(out), page.encode(errors="replace"))
+    return Path(out).absolute()
 
 
 def figures(manifest: Manifest) -> list[Figure]:
-    """As measured when the engine was built. A check that did not run is shown as such."""
+    """The figures measured when the engine was built. A check that did not run says so."""
     return [_latency(manifest), _accuracy(manifest), _dla_share(manifest)]
 
 
@@ -79,14 +74,12 @@ def _accuracy(manifest: Manifest) -> Figure:
     gate = check.figures.get("accuracy")
     score, drop = _number(gate, "int8"), _number(gate, "drop")
     if isinstance(gate, dict) and score is not None and drop is not None:
-        return Figure(
-            "Accuracy", f"{score:.1f} ({0 - drop:+.1f})", f"{gate.get('measure')}, against FP32"
-        )
-    if (error := _number(check.figures, "error")) is not None:
-        return Figure(
-            "Accuracy", f"error {error:.2g}", f"{check.figures.get('measure')}, against FP32"
-        )
-    return Figure("Accuracy", "passed")
+        text, measure = f"{score:.1f} ({0 - drop:+.1f})", gate.get("measure")
+    elif (error := _number(check.figures, "error")) is not None:
+        text, measure = f"error {error:.2g}", check.figures.get("measure")
+    else:
+        return Figure("Accuracy", "passed")
+    return Figure("Accuracy", text, f"{measure}, against FP32")
 
 
 def _dla_share(manifest: Manifest) -> Figure:
@@ -103,5 +96,5 @@ def _dla_share(manifest: Manifest) -> Figure:
 def _number(values: object, key: str) -> float | None:
     """The manifest came from a device, so a figure may be anything."""
     value = values.get(key) if isinstance(values, dict) else None
-    is_number = isinstance(value, int | float) and abs(value) < 1e15 and math.isfinite(value)
+    is_number = isinstance(value, int | float) and abs(value) < 1e15  # Not NaN or infinity.
     return value if is_number else None

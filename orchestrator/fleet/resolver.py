@@ -1,5 +1,6 @@
-"""The sources of each engine that devices lack: devices that have it, then hosts that can build."""
+"""Where a needed engine comes from: a device that has it, else a host that can build it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -14,93 +15,121 @@ from orchestrator.building.sources import (
     preview,
 )
 from orchestrator.config.deploy import DeploySettings
-from orchestrator.errors import Blocked, OrchestrateError, Unreachable
+from orchestrator.errors import Blocked, BuildFailed, OrchestrateError, Unreachable
 from orchestrator.fleet.desired import DesiredEngine
 from orchestrator.fleet.drift import Drift
-from orchestrator.fleet.pull import DeviceSource
 from orchestrator.fleet.results import EngineResult, status_of_error
 from orchestrator.fleet.steps import application_stopped, memory_needed_mib
-from orchestrator.fleet.survey import Device, probe_again, read_again
+from orchestrator.fleet.survey import Device, Survey, probe_host, read_again
 from orchestrator.platforms.facts import Target
 from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.jobs.workdir import Workdir
 
 MAX_HOSTS_TRIED = 3
-"""For one engine, as sources and again as builders."""
+"""The most devices to pull one engine from, and the most hosts to try building it on."""
 
 
 class EngineResolver:
-    def __init__(self, drift: Drift, devices: Iterable[Device], context: Context) -> None:
+    def __init__(self, drift: Drift, survey: Survey, context: Context) -> None:
         self._drift, self._context = drift, context
         self._devices: dict[str, list[Device]] = defaultdict(list)
-        for device in devices:
+        for device in (*survey.devices, *survey.other_builders):
             self._devices[device.host.name].append(device)
         self._turns: dict[str, int] = {}
 
-    def assign_builders(self, wanted: Iterable[DesiredEngine]) -> None:
+    def assign_builders(self, engines: Iterable[DesiredEngine]) -> None:
         """Spread the engines of each fingerprint over its builders, round robin.
 
         Engines that exist count too, so that a rerun finds an unfinished build on the same host.
         """
-        counts: dict[str, int] = {}
-        for one in wanted:
-            if one.key not in self._turns:
-                self._turns[one.key] = counts.get(one.fingerprint.id, 0)
-                counts[one.fingerprint.id] = self._turns[one.key] + 1
+        counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        for engine in engines:
+            if engine.key not in self._turns:
+                self._turns[engine.key] = next(counters[engine.fingerprint.id])
 
-    def preview(self, wanted: DesiredEngine) -> ResolvedEngine:
-        return preview(wanted.key, self._sources(wanted, self._context), self._context)
-
-    def resolve(self, wanted: Sequence[DesiredEngine]) -> list[ResolvedEngine]:
-        """Get the engines into the store. Each host supplies one at a time."""
-        hosts = {one.key: self.preview(one).host for one in wanted}
-        return map_by_host(
-            self._resolve, wanted, lambda one: hosts[one.key], parallel=MAX_PARALLEL_BUILDS
-        )
-
-    def _resolve(self, wanted: DesiredEngine) -> ResolvedEngine:
-        context = self._context.about(f"{wanted.model.name} for {wanted.fingerprint.id}")
+    def resolve(
+        self, engines: Sequence[DesiredEngine], *, dry_run: bool
+    ) -> dict[str, ResolvedEngine]:
+        """Get the engines into the store, and return them by key. A host supplies one at a time."""
+        context = self._context
+        plans = {e.key: preview(e.key, self._sources(e, context), context) for e in engines}
+        if dry_run:
+            return plans
         try:
-            return get_or_build(wanted.key, self._sources(wanted, context), context)
+            found = map_by_host(
+                self._resolve, engines, lambda e: plans[e.key].host, parallel=MAX_PARALLEL_BUILDS
+            )
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(context.left_running()) from None
+        return dict(zip(plans, found, strict=True))
+
+    def _resolve(self, engine: DesiredEngine) -> ResolvedEngine:
+        context = self._context.about(f"{engine.model.name} for {engine.fingerprint.id}")
+        try:
+            return get_or_build(engine.key, self._sources(engine, context), context)
         finally:
             context.reporter.done()
 
-    def _sources(self, wanted: DesiredEngine, context: Context) -> Iterator[EngineSource]:
+    def _sources(self, engine: DesiredEngine, context: Context) -> Iterator[EngineSource]:
         if context.config.fleet.take_from_devices:
-            owners = sorted(self._drift.owners(wanted.key), key=lambda o: not o[0].host.builder)
-            for device, file in owners[:MAX_HOSTS_TRIED]:
-                yield DeviceSource(device, file, wanted.file, context)
-        for target in self._builders(wanted):
-            yield FleetBuildSource(wanted, target, self._devices[target.name], context)
+            copies = self._drift.devices_with[engine.key]
+            builders_first = sorted(copies, key=lambda copy: not copy[0].host.builder)
+            for device, file in builders_first[:MAX_HOSTS_TRIED]:
+                yield DeviceSource(device, file, engine.file, context)
+        yield from self._builders(engine, context)
 
-    def _builders(self, wanted: DesiredEngine) -> list[Target]:
+    def _builders(self, engine: DesiredEngine, context: Context) -> list[EngineSource]:
         """The hosts to try, in order."""
-        peers = self._drift.peers(wanted.fingerprint)
+        peers = self._drift.peers[engine.fingerprint]
         marked = [target for target in peers if target.host.builder]
-        if not marked and not self._context.config.fleet.build_on_devices:
+        if not marked and not context.config.fleet.build_on_devices:
             raise Blocked(
                 f"No builder like {peers[0].name} answered, and devices may not build.",
                 "Mark such a host with `builder = true`, or allow `build_on_devices`.",
             )
         pool = marked or peers
-        roomy = [
-            t for t in pool if t.facts.building or not _shortage(t, self._devices[t.name], wanted)
-        ] or pool
-        turn = self._turns[wanted.key] % len(roomy)
-        ordered = {target.name: target for target in (*roomy[turn:], *roomy[:turn], *pool)}
-        able: list[Target] = []
-        obstacles = []
-        for target in ordered.values():
-            try:
-                wanted.request_on(target)
-                able.append(target)
-            except Blocked as error:
-                obstacles.append(error)
-            if len(able) == MAX_HOSTS_TRIED:
-                break
-        if not able:
-            raise obstacles[0]
-        return able
+        builds = {t.name: FleetBuildSource(engine, t, self._devices[t.name], context) for t in pool}
+        ready = [t for t in pool if t.facts.building or not builds[t.name].memory_error()] or pool
+        turn = self._turns[engine.key] % len(ready)
+        ordered = {target.name: target for target in (*ready[turn:], *ready[:turn], *pool)}
+        return [builds[t.name] for t in engine.builders_among(ordered.values(), MAX_HOSTS_TRIED)]
+
+
+class DeviceSource(EngineSource):
+    """Pulls an engine from a device on which it is live as `file`, instead of building it again."""
+
+    kind = "device"
+
+    def __init__(self, device: Device, file: str, stored_name: str, context: Context) -> None:
+        self.host = device.host.name
+        self._device, self._stored_name, self._context = device, stored_name, context
+        self._manifest = device.snapshot.manifest(file)
+
+    def preview(self) -> ResolvedEngine:
+        return ResolvedEngine("device", self.host, manifest=self._manifest)
+
+    def fetch(self) -> ResolvedEngine:
+        """Download its files, which must match a manifest that has the right key."""
+        device, context, found = self._device, self._context, self._manifest
+        assert found
+        if any(check.status == "failed" for check in found.checks.values()):
+            raise BuildFailed("Its manifest has a check that failed.")
+        # The device does not get to choose the name of a file in the store.
+        manifest = found.delivered_as(self._stored_name)
+        folder = f"{device.snapshot.root}/releases/{device.snapshot.current}"
+        workdir = Workdir(context.connections.open(device.host), context.bandwidth)
+        with context.store.scratch() as scratch:
+            files = {file.file: scratch / file.file for file in manifest.delivered}
+            for there, here in zip(found.delivered, manifest.delivered, strict=True):
+                path = files[here.file]
+                workdir.download(f"{folder}/{there.file}", here.sha256, path, context.reporter)
+                if path.stat().st_size != here.size:
+                    raise BuildFailed(f"Its manifest gives {here.file} the wrong size.")
+            return self.preview().stored_as(context.store.add(manifest, files))
+
+    def falls_back(self, error: OrchestrateError) -> bool:
+        self._context.reporter.warn(f"Not taken from {self.host}: {error.cause}")
+        return True
 
 
 class FleetBuildSource(EngineSource):
@@ -109,33 +138,34 @@ class FleetBuildSource(EngineSource):
     kind = "build"
 
     def __init__(
-        self, wanted: DesiredEngine, target: Target, devices: list[Device], context: Context
+        self, engine: DesiredEngine, target: Target, devices: list[Device], context: Context
     ) -> None:
         self.host = target.name
-        self._wanted, self._target, self._devices = wanted, target, devices
+        self._engine, self._target, self._devices = engine, target, devices
         self._stoppable = [device for device in devices if device.deployment.settings.stop]
-        self._earlier_stages = context.reporter
-        self._context = context.about(f"{wanted.model.name} on {target.name}")
+        self._resolver_reporter = context.reporter
+        self._context = context.about(f"{engine.model.name} on {target.name}")
 
     def preview(self) -> ResolvedEngine:
-        if not self._stoppable and (shortage := self._shortage()):
-            raise shortage
+        if not self._stoppable and (error := self.memory_error()):
+            raise error
         return ResolvedEngine("build", self.host)
 
     def fetch(self) -> ResolvedEngine:
-        self._earlier_stages.done()
+        self._resolver_reporter.done()
         with ExitStack() as stack:
             stack.callback(self._context.reporter.done)
-            self._probe()  # Earlier builds may have taken hours.
-            if self._shortage():
+            # Earlier builds may have taken hours.
+            self._target = probe_host(self._target.host, self._context)
+            if self.memory_error():
                 self._free_memory(stack)
-            return BuildSource(self._wanted.request_on(self._target), self._context).fetch()
+            return BuildSource(self._engine.request_on(self._target), self._context).fetch()
 
     def falls_back(self, error: OrchestrateError) -> bool:
-        """Another host would only repeat a failed build or bad input."""
-        if is_this_hosts := isinstance(error, Blocked | Unreachable):
+        """Only for a fault of this host. Another would repeat a failed build or bad input."""
+        if is_host_fault := isinstance(error, Blocked | Unreachable):
             self._context.reporter.warn(error.cause)
-        return is_this_hosts
+        return is_host_fault
 
     def _free_memory(self, stack: ExitStack) -> None:
         context = self._context
@@ -145,35 +175,28 @@ class FleetBuildSource(EngineSource):
         for device in self._stoppable:
             if not (is_building and read_again(device, context).snapshot.stopped):
                 stack.enter_context(application_stopped(device, context))
-        self._probe()
-        if not is_building and (shortage := self._shortage()):
-            raise shortage
+        self._target = probe_host(self._target.host, context)
+        if not is_building and (error := self.memory_error()):
+            raise error
 
-    def _probe(self) -> None:
-        self._target = probe_again(self._target.host, self._context)
-
-    def _shortage(self) -> Blocked | None:
-        return _shortage(self._target, self._devices, self._wanted)
-
-
-def _shortage(target: Target, devices: Sequence[Device], wanted: DesiredEngine) -> Blocked | None:
-    """The error for a host that has too little free memory to build an engine."""
-    declared = [device.deployment.settings for device in devices] or [DeploySettings()]
-    needed = max(memory_needed_mib(settings, wanted.model_bytes) for settings in declared)
-    if (free := target.facts.memory_free_mib) is None or free >= needed:
-        return None
-    return Blocked(
-        f"The build needs {needed} MiB of free memory, and {target.name} has {free} MiB.",
-        "Give its [[deploy]] table a `stop` command that frees it, or set `min_free_mib`.",
-    )
+    def memory_error(self) -> Blocked | None:
+        """The error, if the host had too little free memory for the build when last probed."""
+        declared = [device.deployment.settings for device in self._devices] or [DeploySettings()]
+        needed = max(memory_needed_mib(settings, self._engine.model_bytes) for settings in declared)
+        if (free := self._target.facts.memory_free_mib) is None or free >= needed:
+            return None
+        return Blocked(
+            f"The build needs {needed} MiB of free memory, and {self.host} has {free} MiB.",
+            "Give its [[deploy]] table a `stop` command that frees it, or set `min_free_mib`.",
+        )
 
 
-def engine_result(wanted: DesiredEngine, found: ResolvedEngine) -> EngineResult:
+def engine_result(engine: DesiredEngine, found: ResolvedEngine) -> EngineResult:
     error, manifest = found.error, found.manifest
     return EngineResult(
-        wanted.model.name,
-        wanted.key,
-        wanted.fingerprint,
+        engine.model.name,
+        engine.key,
+        engine.fingerprint,
         found.source,
         status_of_error(error) if error else "ready" if found.entry else "planned",
         found.host,

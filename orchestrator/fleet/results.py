@@ -29,7 +29,7 @@ class ModelStatus:
     reason: str | None = None
     remedy: str | None = None
     manifest: Manifest | None = None
-    """Of the engine that is live, which may be a stale one."""
+    """The live engine's manifest, even if that engine is stale."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "manifest"}
@@ -76,7 +76,7 @@ class FleetStatus:
 
 @dataclass(frozen=True)
 class EngineResult:
-    """Where an engine that some device lacked came from, or would."""
+    """Where an engine that some device needed came from, or would come from."""
 
     model: str
     key: str
@@ -100,11 +100,11 @@ class DeviceResult:
     reason: str | None = None
     remedy: str | None = None
     release: str | None = None
-    """The one that is live afterwards."""
+    """The release that is live afterwards."""
     wave: int | None = None
     """0 for a canary."""
     bytes: int = 0
-    """Of the files that its releases lacked. What its cache still has is not sent again."""
+    """The size of the files that none of its releases had. Those in its cache are not resent."""
     bytes_estimated: bool = False
     """An engine that is not built yet counts as its model's size."""
 
@@ -145,7 +145,7 @@ class FleetResult:
 
 
 def hosts_by_remedy(remedies: Iterable[tuple[str, str | None]]) -> dict[str, list[str]]:
-    """From (host, remedy) pairs, so that a remedy for many hosts is given once."""
+    """Group (host, remedy) pairs, so that a remedy for many hosts is given once."""
     hosts: dict[str, list[str]] = {}
     for host, remedy in dict.fromkeys(remedies):
         if remedy:
@@ -160,5 +160,5 @@ def status_of_error(error: OrchestrateError) -> ErrorStatus:
 
 
 def _exit_code(statuses: Iterable[str]) -> int:
-    """The lowest, so that a failure is not hidden behind an offline host."""
+    """The lowest code, so that a failure is not hidden behind an offline host."""
     return min((_EXIT_CODES[status] for status in statuses if status in _EXIT_CODES), default=0)

@@ -8,10 +8,9 @@ from orchestrator.building.context import Context
 from orchestrator.errors import Blocked, OrchestrateError
 from orchestrator.events import Listener, Prompter
 from orchestrator.fleet.results import DeviceResult, FleetResult
-from orchestrator.fleet.session import open_fleet
 from orchestrator.fleet.snapshot import Snapshot
-from orchestrator.fleet.steps import Change, StepJob, load_checks, recover
-from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, map_fleet
+from orchestrator.fleet.steps import ReleaseChange, StepJob, load_checks, recover
+from orchestrator.fleet.survey import Device, UnavailableDevice, map_fleet, open_fleet
 
 
 def rollback(
@@ -26,39 +25,32 @@ def rollback(
 ) -> FleetResult:
     """Return each device to its previous release. No model file or stored engine is needed."""
     with open_fleet(limit, config, listener, prompter, parallel=parallel) as fleet:
-        return _roll_back(
-            fleet.survey(builders=False), fleet.context, further=further, dry_run=dry_run
-        )
+        context, survey = fleet.context, fleet.survey(builders=False)
+        survey = survey if dry_run else recover(survey, context)
+        # The releases that devices will be rolled back to, or already were.
+        destinations = {
+            release.id
+            for snapshot in (device.snapshot for device in survey.devices)
+            if (release := snapshot.live if _was_rolled_back(snapshot) else snapshot.previous)
+        }
+
+        def roll_back(found: Device | UnavailableDevice) -> DeviceResult:
+            if isinstance(found, UnavailableDevice):
+                return DeviceResult.of_error(found.deployment, found.error)
+            if not further and (reason := _skip_reason(found.snapshot, destinations)):
+                remedy = "--further takes it back one more."
+                details = {"reason": reason, "remedy": remedy, "release": found.snapshot.current}
+                return DeviceResult.of(found.deployment, "skipped", **details)
+            try:
+                return _switch_back(found, context, dry_run)
+            except OrchestrateError as error:
+                return DeviceResult.of_error(found.deployment, error)
+
+        results = map_fleet(roll_back, survey.selected, lambda f: f.deployment.host, context)
+        return FleetResult(tuple(results))
 
 
-def _roll_back(survey: Survey, context: Context, *, further: bool, dry_run: bool) -> FleetResult:
-    survey = survey if dry_run else recover(survey, context)
-    # The releases that devices are going back to, or have gone back to already.
-    destinations = {
-        release.id
-        for snapshot in (device.snapshot for device in survey.devices)
-        if (release := snapshot.live if _has_gone_back(snapshot) else snapshot.previous)
-    }
-
-    def roll_back_one(found: Device | UnavailableDevice) -> DeviceResult:
-        if isinstance(found, UnavailableDevice):
-            return DeviceResult.of_error(found.deployment, found.error)
-        release = found.snapshot.current
-        if not further and (reason := _why_stay(found.snapshot, destinations)):
-            remedy = "--further takes it back one more."
-            details = {"reason": reason, "remedy": remedy, "release": release}
-            return DeviceResult.of(found.deployment, "skipped", **details)
-        try:
-            return _switch_back(found, context, dry_run)
-        except OrchestrateError as error:
-            return DeviceResult.of_error(found.deployment, error)
-
-    return FleetResult(
-        tuple(map_fleet(roll_back_one, survey.chosen, lambda f: f.deployment.host, context))
-    )
-
-
-def _has_gone_back(snapshot: Snapshot) -> bool:
+def _was_rolled_back(snapshot: Snapshot) -> bool:
     """Whether the last change was undone, by an operator or by a failed health check."""
     changes = [
         entry for entry in snapshot.history if entry.event in ("installed", "rolled back", "failed")
@@ -70,9 +62,9 @@ def _has_gone_back(snapshot: Snapshot) -> bool:
     return last.event == "rolled back" or (last.event == "failed" and was_update)
 
 
-def _why_stay(snapshot: Snapshot, destinations: set[str]) -> str | None:
-    """So that a rerun, or a rollback of a halted rollout, takes no device back too far."""
-    if _has_gone_back(snapshot):
+def _skip_reason(snapshot: Snapshot, destinations: set[str]) -> str | None:
+    """Keep a rerun, or the rollback of a halted rollout, from taking a device back too far."""
+    if _was_rolled_back(snapshot):
         return "it has gone back already"
     if snapshot.live and snapshot.live.id in destinations:
         return "it has the release that the others go back to"
@@ -89,7 +81,7 @@ def _switch_back(device: Device, context: Context, dry_run: bool) -> DeviceResul
         return DeviceResult.of(deployment, "planned", reason=detail, release=snapshot.current)
     largest = max((file.size for file in previous.files.values()), default=0)
     checks = load_checks(device, previous.engines, largest, context)
-    change = Change(detail, [previous.id], checks, to=previous.name)
+    change = ReleaseChange(detail, [previous.id], checks, to=previous.name)
     outcome = StepJob(device, "rollback", context).run(change)
     result = outcome.result(deployment, "rolled_back", detail)
     if result.status == "blocked" and not result.remedy:

@@ -18,7 +18,7 @@ _BAD_EVENTS = ("refused", "failed", "abandoned")
 class Delivery:
     result: DeviceResult
     blames_release: bool = False
-    """Unlike a full disk or an offline host, this may happen to the next device too."""
+    """Whether the next device may fail the same way, unlike with a full disk or an offline host."""
 
 
 class Rollout:
@@ -36,7 +36,7 @@ class Rollout:
             self._wave(rest[start : start + size], number)
 
     def _canaries(self, bundles: Sequence[ReleaseBundle]) -> None:
-        """A device that gives no verdict, being offline or full, is replaced by the next."""
+        """A canary that cannot test its release, being offline or full, is replaced by the next."""
         queues: dict[str, deque[ReleaseBundle]] = {}
         for bundle in sorted(bundles, key=_failed_last_time):
             queues.setdefault(bundle.id, deque()).append(bundle)
@@ -50,17 +50,13 @@ class Rollout:
 
     def _wave(self, bundles: Sequence[ReleaseBundle], number: int) -> None:
         def attempt(bundle: ReleaseBundle) -> None:
-            device = bundle.device
+            device, deployment = bundle.device, bundle.device.deployment
             if self.halted:
-                self.results[device.deployment] = DeviceResult.of(
-                    device.deployment,
-                    "skipped",
-                    reason=self.halted,
-                    release=device.snapshot.current,
-                )
+                details = {"reason": self.halted, "release": device.snapshot.current}
+                self.results[deployment] = DeviceResult.of(deployment, "skipped", **details)
                 return
             done = self._deliver(bundle)
-            self.results[device.deployment] = replace(done.result, wave=number)
+            self.results[deployment] = replace(done.result, wave=number)
             if done.blames_release:
                 self._count_failure(device.host.name, is_canary=number == 0)
 

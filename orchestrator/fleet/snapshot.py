@@ -1,4 +1,4 @@
-"""What a device says about one deployment. Only what passes these types is believed."""
+"""A device's report on one deployment. These types validate it, since it is not trusted."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ from orchestrator.values import Record, digest_of
 FORMAT_VERSION = 1
 MAX_TEXT_CHARACTERS = 2000
 
-Line = Annotated[
+DeviceText = Annotated[
     str, AfterValidator(lambda text: printable(" ".join(text[:MAX_TEXT_CHARACTERS].split())))
 ]
 ReleaseName = Annotated[str, Field(pattern="^[0-9]{6}$")]
@@ -40,7 +40,7 @@ class ReleasedFile(Record):
 class ReleasedEngine(Record):
     """Enough to load an engine and to compare its tensors, even with its manifest gone."""
 
-    model: Line
+    model: DeviceText
     key: Sha256
     source: Sha256
     """Its key with the fingerprint left out: the same model and options on any device."""
@@ -53,29 +53,29 @@ class ReleasedEngine(Record):
 class Release(Record):
     name: ReleaseName
     id: Sha256
-    """Of its engines' names and keys, so it is the same on every device that has this release."""
+    """The hash of its engines' names and keys, so it is the same on every device that has it."""
     created: AwareDatetime
-    by: Line
+    by: DeviceText
     previous: ReleaseName | None = None
     engines: dict[FileName, ReleasedEngine]
     files: dict[FileName, ReleasedFile]
-    altered: tuple[Line, ...] = ()
+    altered: tuple[DeviceText, ...] = ()
 
 
 class Hold(Record):
     id: Sha256
     keys: tuple[Sha256, ...] = ()
-    """The engines that the release brought."""
+    """The keys of the engines that were new in the release."""
     sources: tuple[Sha256, ...] = ()
-    """The models that it brought, if an operator rolled it back: no new JetPack mends those."""
-    reason: Line
-    by: Line
+    """Its new models, if an operator rolled it back. They stay held after a JetPack upgrade."""
+    reason: DeviceText
+    by: DeviceText
     at: AwareDatetime
 
     def covers(self, engines: Sequence[DesiredEngine]) -> bool:
-        marks = {mark for engine in engines for mark in (engine.key, engine.source)}
-        brought = (self.keys, self.sources)
-        return self.id == release_id(engines) or any(b and marks.issuperset(b) for b in brought)
+        ids = {engine.key for engine in engines} | {engine.source for engine in engines}
+        has_same_changes = any(new and ids.issuperset(new) for new in (self.keys, self.sources))
+        return has_same_changes or self.id == release_id(engines)
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.by}, {self.at:%Y-%m-%d %H:%M} UTC)"
@@ -83,27 +83,27 @@ class Hold(Record):
 
 class HistoryEntry(Record):
     at: AwareDatetime
-    by: Line
-    event: Line
+    by: DeviceText
+    event: DeviceText
     release: ReleaseName | None = None
-    detail: Line = ""
+    detail: DeviceText = ""
 
 
-class Pending(Record):
+class PendingSwitch(Record):
     action: Literal["install", "rollback"]
     new: ReleaseName
 
 
-def _sound_ones(records: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """One record that has decayed must not put its whole device beyond repair."""
+def _drop_invalid(records: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Leave out corrupt records, so that one does not put its whole device beyond repair."""
     try:
         return validate(records)
     except ValidationError as error:
-        decayed = {fault["loc"][0] for fault in error.errors() if fault["loc"]}
+        invalid = {fault["loc"][0] for fault in error.errors() if fault["loc"]}
     if isinstance(records, dict):
-        return validate({name: one for name, one in records.items() if name not in decayed})
+        return validate({name: one for name, one in records.items() if name not in invalid})
     if isinstance(records, list):
-        return validate([one for index, one in enumerate(records) if index not in decayed])
+        return validate([one for index, one in enumerate(records) if index not in invalid])
     return validate(records)
 
 
@@ -111,12 +111,12 @@ class Snapshot(Record):
     root: str
     revision: NonNegativeInt
     current: ReleaseName | None
-    releases: Annotated[dict[ReleaseName, Release], WrapValidator(_sound_ones)]
+    releases: Annotated[dict[ReleaseName, Release], WrapValidator(_drop_invalid)]
     manifests: dict[str, Annotated[str, AfterValidator(sys.intern)]]
-    """Those of the live release that match its record, by engine."""
+    """The live release's manifests that match its record, by engine file."""
     holds: tuple[Hold, ...]
-    history: Annotated[tuple[HistoryEntry, ...], WrapValidator(_sound_ones)]
-    pending: Pending | None
+    history: Annotated[tuple[HistoryEntry, ...], WrapValidator(_drop_invalid)]
+    pending: PendingSwitch | None
     stopped: bool
     busy: bool
     foreign: bool
@@ -131,8 +131,8 @@ class Snapshot(Record):
         return self.releases.get(self.live.previous or "") if self.live else None
 
     @property
-    def unsettled(self) -> str | None:
-        """What a step has begun and not ended."""
+    def unfinished_step(self) -> str | None:
+        """Describe what a step has started and not finished, if anything."""
         if self.pending and self.busy:
             return f"the switch to release {self.pending.new} is under way"
         if self.pending:
@@ -151,8 +151,12 @@ class Snapshot(Record):
             for file in manifest.delivered
         )
         released = live.engines[engine]
-        said = manifest.engine.file, manifest.key, tuple(plugin.file for plugin in manifest.plugins)
-        return manifest if recorded and said == (engine, released.key, released.plugins) else None
+        stated = (
+            manifest.engine.file,
+            manifest.key,
+            tuple(plugin.file for plugin in manifest.plugins),
+        )
+        return manifest if recorded and stated == (engine, released.key, released.plugins) else None
 
     def altered(self, engine: str) -> list[str]:
         """The files of a live engine that are no longer what was released."""
@@ -167,7 +171,7 @@ class Snapshot(Record):
         return manifest if manifest and manifest.key == key and not self.altered(engine) else None
 
     def kept_files(self) -> Iterator[tuple[str, str]]:
-        """The hash of each sound file in any release, and its path under `releases/`."""
+        """The hash of each intact file in any release, and its path under `releases/`."""
         for name, release in self.releases.items():
             for file, facts in release.files.items():
                 if file not in release.altered:
@@ -176,7 +180,7 @@ class Snapshot(Record):
 
 @lru_cache(maxsize=256)
 def _parse(text: str) -> Manifest | None:
-    """Devices of one kind have the same few manifests."""
+    """Cached, since devices of one kind have the same few manifests."""
     with suppress(InputError, ValueError):
         manifest = parse_manifest(text, "a device's manifest")
         manifest.to_json()  # Some that can be read nest too deeply to be written.

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from orchestrator.config.deploy import DeploySettings
 from orchestrator.errors import Blocked, BuildFailed, OrchestrateError, Unreachable
 from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.results import DeviceResult, Status
-from orchestrator.fleet.snapshot import Line, ReleasedEngine, ReleaseName
+from orchestrator.fleet.snapshot import DeviceText, ReleasedEngine, ReleaseName
 from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, map_fleet, read_again
 from orchestrator.job_format import JobSpec, RunSpec
 from orchestrator.platforms.environment import application_environment
@@ -28,13 +29,13 @@ from orchestrator.remote.jobs.scripts import call_script, parse_reply, read_repl
 from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.docker.runner import gpu_access
 from orchestrator.remote.runners.native import NativeLauncher
-from orchestrator.remote.transports.base import Transport, reconnecting
+from orchestrator.remote.transports.base import reconnecting
 from orchestrator.values import Record
 
 Action = Literal["install", "rollback", "pause", "settle"]
 
 _COMMANDS = {"stop", "restart", "health"}
-"""They may hold a token, so they travel in the job's environment and not in its files."""
+"""They may contain a token, so they travel in the job's environment and not in its files."""
 HEARTBEAT_SECONDS = 2
 
 
@@ -46,7 +47,7 @@ class LoadChecks:
 
 
 @dataclass(frozen=True)
-class Change:
+class ReleaseChange:
     """A switch to a new `release` with its `files`, or back `to` one that the device has."""
 
     detail: str
@@ -69,16 +70,16 @@ class StepSpec(JobSpec):
     timeout: float
     health_wait: float
     keep: int
-    change: Change | None
+    change: ReleaseChange | None
 
 
-class Outcome(Record):
+class StepOutcome(Record):
     status: Literal["done", "rejected", "failed", "blocked", "overtaken"]
-    """`rejected` is a verdict on the release. `failed` is a fault of the device."""
-    reason: Line | None = None
-    remedy: Line | None = None
+    """`rejected` is the release's fault, and `failed` is the device's."""
+    reason: DeviceText | None = None
+    remedy: DeviceText | None = None
     release: ReleaseName | None = None
-    warnings: tuple[Line, ...] = ()
+    warnings: tuple[DeviceText, ...] = ()
 
     def result(self, deployment: Deployment, success: Status, detail: str) -> DeviceResult:
         statuses: dict[str, Status] = {"done": success, "rejected": "failed", "failed": "failed"}
@@ -90,16 +91,15 @@ class StepJob:
     def __init__(self, device: Device, action: Action, context: Context) -> None:
         self._device, self._action = device, action
         self._reporter = context.reporter.about(device.host.name)
-        self._workdir = Workdir(context.connections.open(device.host), context.bandwidth)
-        # Never attached to by another client: the deployment's lock is what orders steps.
+        self.transport = context.connections.open(device.host)
+        self._workdir = Workdir(self.transport, context.bandwidth)
+        # Random, since no other client attaches to it. The deployment's lock serialises steps.
         self._id = f"{action}-{secrets.token_hex(6)}"
         self.started = False
 
-    @property
-    def transport(self) -> Transport:
-        return self._workdir.transport
-
-    def run(self, change: Change | None = None, inputs: dict[str, Path] | None = None) -> Outcome:
+    def run(
+        self, change: ReleaseChange | None = None, inputs: dict[str, Path] | None = None
+    ) -> StepOutcome:
         try:
             self.start(change, inputs)
             return self.finish()
@@ -107,14 +107,14 @@ class StepJob:
             self._reporter.done()
 
     def start(
-        self, change: Change | None = None, inputs: dict[str, Path] | None = None
+        self, change: ReleaseChange | None = None, inputs: dict[str, Path] | None = None
     ) -> JobStatus:
         deployment = self._device.deployment
         spec = StepSpec(
             action=self._action,
             path=deployment.path,
             revision=self._device.snapshot.revision,
-            by=operator(),
+            by=_operator(),
             timeout=deployment.settings.timeout,
             health_wait=deployment.settings.health_wait,
             keep=deployment.settings.keep,
@@ -134,7 +134,7 @@ class StepJob:
         self.started = True
         return status
 
-    def finish(self) -> Outcome:
+    def finish(self) -> StepOutcome:
         host = self._device.host
         try:
             status = self._workdir.wait(self._id, self._reporter)
@@ -146,13 +146,13 @@ class StepJob:
         _, marker, line = status.log_tail.rstrip().rpartition("\noutcome ")
         if status.state != "succeeded" or not marker:
             raise explain(status, None)
-        outcome = read_reply(host, Outcome, parse_reply(host, line.encode(errors="replace")))
+        outcome = read_reply(host, StepOutcome, parse_reply(host, line.encode(errors="replace")))
         for warning in outcome.warnings:
             self._reporter.warn(warning)
         return outcome
 
 
-def operator() -> str:
+def _operator() -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # A container's user often has no name.
@@ -161,7 +161,7 @@ def operator() -> str:
 
 
 def memory_needed_mib(settings: DeploySettings, size: int) -> int:
-    """To build a model, or to load an engine, of `size` bytes."""
+    """The free memory needed to build a model, or to load an engine, of `size` bytes."""
     declared = settings.min_free_mib
     return BUILDER_MEMORY_MIB + size // MIB if declared is None else declared
 
@@ -182,11 +182,11 @@ def load_checks(
 
 
 def recover(survey: Survey, context: Context) -> Survey:
-    """Have each device finish what an earlier step left undone, and look at it again."""
+    """Have each device finish what an earlier step left undone, and read its state again."""
 
     def finish(device: Device) -> Device | UnavailableDevice:
         reporter = context.reporter.about(device.host.name)
-        reporter.note(f"settling: {device.snapshot.unsettled}")
+        reporter.note(f"settling: {device.snapshot.unfinished_step}")
         try:
             outcome = StepJob(device, "settle", context).run()
             if outcome.status == "rejected":
@@ -197,38 +197,28 @@ def recover(survey: Survey, context: Context) -> Survey:
         except OrchestrateError as error:
             return UnavailableDevice(device.deployment, error)
 
-    unsettled = [device for device in survey.devices if device.snapshot.unsettled]
-    after = iter(map_fleet(finish, unsettled, lambda device: device.host, context))
-    chosen = [
-        next(after) if isinstance(found, Device) and found.snapshot.unsettled else found
-        for found in survey.chosen
-    ]
-    return replace(survey, chosen=chosen)
+    unfinished = [device for device in survey.devices if device.snapshot.unfinished_step]
+    after = {d.deployment: d for d in map_fleet(finish, unfinished, lambda d: d.host, context)}
+    return replace(survey, selected=[after.get(d.deployment, d) for d in survey.selected])
 
 
 @contextmanager
 def application_stopped(device: Device, context: Context) -> Iterator[None]:
-    """If this process dies in the block, the device restarts it once no build is running."""
+    """Stop the application. If this process dies, the device restarts it once no build runs."""
     step, over = StepJob(device, "pause", context), threading.Event()
-    request = {"folder": step.start().folder}
+    call, request = partial(call_script, step.transport), {"folder": step.start().folder}
 
     def heartbeats() -> Iterator[bytes]:
         while not over.wait(HEARTBEAT_SECONDS):
             yield b"\n"
 
     def keep_lease() -> None:
-        with suppress(OrchestrateError):  # The build meets the same trouble, and reports it.
-            reconnecting(
-                lambda: call_script(
-                    step.transport, "release_lease.keep_alive", request, payload=heartbeats()
-                )
-            )
+        with suppress(OrchestrateError):  # The build meets the same error, and reports it.
+            reconnecting(lambda: call("release_lease.keep_alive", request, payload=heartbeats()))
 
     threading.Thread(target=keep_lease, daemon=True).start()
     try:
-        reply = reconnecting(
-            lambda: call_script(step.transport, "release_lease.await_stop", request)
-        )
+        reply = reconnecting(lambda: call("release_lease.await_stop", request))
         if not reply.get("stopped"):
             over.set()
             outcome = step.finish()

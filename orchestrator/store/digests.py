@@ -1,4 +1,4 @@
-"""File hashes, remembered for as long as the file provably has not changed."""
+"""File hashes, cached for as long as the file provably has not changed."""
 
 import hashlib
 import os
@@ -19,32 +19,32 @@ class Digests:
 
     def of(self, path: Path) -> str:
         """The SHA-256, without reading the file if it was hashed before."""
-        identity = _identity(path)
+        signature = _stat_signature(path)
         with suppress(OSError, ValueError):
             remembered, digest = self._record(path).read_text().split()
-            if remembered == identity and len(digest) == 64:
+            if remembered == signature and len(digest) == 64:
                 return digest
-        is_settled = _wait_for_next_tick(path)
+        is_cacheable = _wait_for_next_tick(path)
         digest = sha256_of(path)
-        if is_settled and _identity(path) == identity:
-            # The record is only a shortcut, and a torn one fails the test above.
+        if is_cacheable and _stat_signature(path) == signature:
+            # The record is only a cache, and a half-written one fails the comparison above.
             with suppress(OSError):
                 self._folder.mkdir(parents=True, exist_ok=True)
-                self._record(path).write_text(f"{identity} {digest}")
+                self._record(path).write_text(f"{signature} {digest}")
         return digest
 
     def _record(self, path: Path) -> Path:
         return self._folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
 
 
-def _identity(path: Path) -> str:
+def _stat_signature(path: Path) -> str:
     """Size and mtime can be put back after a change; ctime and the inode cannot."""
     s = path.stat()
     return f"{s.st_dev}:{s.st_ino}:{s.st_size}:{s.st_mtime_ns}:{s.st_ctime_ns}"
 
 
 def _wait_for_next_tick(path: Path) -> bool:
-    """Whether any later write is sure to change the ctime. Only a short wait is worth making."""
+    """Wait briefly, and return whether any later write is sure to change the ctime."""
     changed = path.stat().st_ctime_ns
     age = time.time() - changed / 1e9
     if changed % 1_000_000_000 == 0:

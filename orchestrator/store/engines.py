@@ -49,11 +49,9 @@ class Store:
         self._check_format()
 
     def get(self, key: str) -> Entry | DamagedEntry | None:
-        """The entry for a key, once its files are known to match its manifest."""
-        if not (self._engines / key).is_dir():
-            return None
-        entry = _read(self._engines / key)
-        return entry if isinstance(entry, DamagedEntry) else self.damage(entry) or entry
+        """The entry for a key, verified against its manifest."""
+        folder = self._engines / key
+        return self.verified(_read(folder)) if folder.is_dir() else None
 
     def entries(self) -> list[Entry | DamagedEntry]:
         """Every entry, newest first. Only the manifests are read."""
@@ -62,8 +60,9 @@ class Store:
             found, key=lambda e: -e.manifest.created.timestamp() if isinstance(e, Entry) else 0
         )
 
-    def damage(self, entry: Entry) -> DamagedEntry | None:
-        for file in entry.manifest.delivered:
+    def verified(self, entry: Entry | DamagedEntry) -> Entry | DamagedEntry:
+        """The entry itself, or a `DamagedEntry` if a file does not match its manifest."""
+        for file in entry.manifest.delivered if isinstance(entry, Entry) else ():
             try:
                 if self.digests.of(entry.folder / file.file) != file.sha256:
                     return DamagedEntry(entry.folder, f"{file.file} does not match its hash")
@@ -71,7 +70,7 @@ class Store:
                 return DamagedEntry(entry.folder, f"{file.file} is missing")
             except OSError as error:
                 return DamagedEntry(entry.folder, f"{file.file} cannot be read: {error.strerror}")
-        return None
+        return entry
 
     def add(self, manifest: Manifest, files: Mapping[str, Path]) -> Entry:
         """Move a build's files in from a `scratch` folder, by the names in its manifest."""
@@ -88,12 +87,9 @@ class Store:
                 self.remove(folder)
                 staged.replace(folder)
             sync(self._engines)
-        entry = Entry(folder, manifest)
-        # This also remembers the hashes, so that a cached build need not read the files.
-        if damaged := self.damage(entry):
-            raise BuildFailed(
-                f"In the store, {damaged.problem}.", f"Check the disk of {self.root}."
-            )
+        # This also caches the hashes, so that a cached build need not read the files.
+        if isinstance(entry := self.verified(Entry(folder, manifest)), DamagedEntry):
+            raise BuildFailed(f"In the store, {entry.problem}.", f"Check the disk of {self.root}.")
         return entry
 
     def remove(self, folder: Path) -> None:
@@ -106,19 +102,19 @@ class Store:
     def building(
         self, key: str, before_waiting: Callable[[], None]
     ) -> AbstractContextManager[None]:
-        """Hold this while making an entry, so that a second command waits for it."""
+        """Lock a key while its entry is made, so that a second command waits for it."""
         return locked(self.root / "locks" / key, before_waiting)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder on the store's disk. Those of killed commands are swept away."""
+        """A temporary folder on the store's disk. Those that killed commands left are removed."""
         parent = self.root / "scratch"
         parent.mkdir(parents=True, exist_ok=True)
         with locked(parent):
             if not (marker := self.root / "format").exists():
                 write_atomically(marker, f"{FORMAT_VERSION}\n")
             for leftover in parent.iterdir():
-                _remove_if_unowned(leftover)
+                _remove_if_unlocked(leftover)
             folder = Path(tempfile.mkdtemp(dir=parent))
             owner = os.open(folder, os.O_RDONLY)
             fcntl.flock(owner, fcntl.LOCK_EX)
@@ -147,7 +143,7 @@ def _read(folder: Path) -> Entry | DamagedEntry:
     return Entry(folder, manifest)
 
 
-def _remove_if_unowned(folder: Path) -> None:
+def _remove_if_unlocked(folder: Path) -> None:
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

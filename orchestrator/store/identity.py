@@ -5,7 +5,6 @@ new option changes no existing key.
 """
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.formats.base import Model
@@ -45,11 +44,8 @@ def identify(
 
 
 def differences(old: Identity, new: Identity) -> list[str]:
-    """In words, such as `weights changed` or `TensorRT 8.2.1 to 8.5.2`."""
-    return list(_differences(old, new))
-
-
-def _differences(old: Identity, new: Identity) -> Iterator[str]:
+    """Describe each change, such as `weights changed` or `TensorRT 8.2.1 to 8.5.2`."""
+    changes = []
     for part in new:
         before, after = old.get(part, {}), new[part]
         for name in {**before, **after}:
@@ -57,9 +53,10 @@ def _differences(old: Identity, new: Identity) -> Iterator[str]:
                 continue
             label = _SHOWN_AS.get(name, name.replace("_", " "))
             if part in ("files", "data") or isinstance(was or now, dict):
-                yield f"{label} {'added' if not was else 'changed' if now else 'removed'}"
+                changes.append(f"{label} {'added' if not was else 'changed' if now else 'removed'}")
             else:
-                yield f"{label} {_shown(was)} to {_shown(now)}"
+                changes.append(f"{label} {_shown(was)} to {_shown(now)}")
+    return changes
 
 
 def _shown(value: object) -> str:

@@ -49,17 +49,17 @@ def publish(
 
 
 class _EngineUpdate:
-    """The change from what is at one destination to what should be."""
+    """Replaces the engine at one destination, with its plugins and its manifest."""
 
     def __init__(self, publication: Publication, digests: Digests, force: bool) -> None:
         self._entry, self._engine = publication.entry, publication.destination
         self._digests = digests
         self.staged: dict[Path, Path] = {}
-        if not force:  # It was when the build began, but that may be half an hour ago.
+        if not force:  # Check again, since the build may have taken half an hour.
             require_replaceable(self._engine, publication.model, digests)
         stored = self._entry.manifest
         plugins = [
-            plugin_to_use(plugin, stored, self._engine, digests, force=force)
+            _plugin_to_use(plugin, stored, self._engine, digests, force=force)
             for plugin in stored.plugins
         ]
         self.manifest = stored.delivered_as(self._engine.name, publication.model.name, plugins)
@@ -77,7 +77,7 @@ class _EngineUpdate:
             self.staged[path].write_bytes(text)
 
     def swap_in(self) -> None:
-        manifest, pending = manifest_path(self._engine), pending_path(self._engine)
+        manifest, pending = manifest_path(self._engine), _pending_path(self._engine)
         if manifest in self.staged:
             self.staged[manifest].replace(pending)
         for file in reversed(self.manifest.delivered):
@@ -96,15 +96,15 @@ class _EngineUpdate:
             )
 
     def _finish_interrupted_swap(self) -> None:
-        pending = pending_path(self._engine)
+        pending = _pending_path(self._engine)
         with suppress(InputError, FileNotFoundError):
             if read_manifest(pending).engine.sha256 == self._digests.of(self._engine):
                 pending.replace(manifest_path(self._engine))
         pending.unlink(missing_ok=True)
 
 
-def pending_path(engine: Path) -> Path:
-    """Where a new manifest waits for its engine, so that a crash leaves no engine disowned."""
+def _pending_path(engine: Path) -> Path:
+    """The new manifest's name during a swap, so that a crash leaves no engine without one."""
     return engine.with_name(f".{engine.name}.json.pending")
 
 
@@ -123,11 +123,14 @@ def require_replaceable(destination: Path, model: Model, digests: Digests) -> No
         )
 
 
-def plugin_to_use(
+def _plugin_to_use(
     plugin: PluginFile, manifest: Manifest, engine: Path, digests: Digests, *, force: bool
 ) -> PluginFile:
-    """A folder's engines share one library. No two compilations of it need be alike, so the one
-    that is there stays if it has the same sources; if not, it is not taken from under them."""
+    """Choose between a new plugin library and the one that the folder's engines already share.
+
+    Compilation is not reproducible, so an existing library with the same sources is kept. One with
+    other sources is not replaced while other engines use it.
+    """
     path = engine.with_name(plugin.file)
     if not path.is_file() or (digest := digests.of(path)) == plugin.sha256:
         return plugin
@@ -138,7 +141,7 @@ def plugin_to_use(
         for found in _manifests_of(neighbour)
         if present in found.plugins
     }
-    # An engine of another fingerprint is left from before an upgrade, and loads no more.
+    # An engine of another fingerprint is left from before an upgrade, and no longer loads.
     others = {
         neighbour.name: found
         for neighbour, found in users.items()
@@ -163,7 +166,7 @@ def _sources(manifest: Manifest) -> dict[str, str]:
 
 def _manifests_of(engine: Path) -> list[Manifest]:
     manifests = []
-    for path in (manifest_path(engine), pending_path(engine)):
+    for path in (manifest_path(engine), _pending_path(engine)):
         with suppress(InputError, OSError):
             manifests.append(read_manifest(path))
     return manifests

@@ -1,4 +1,4 @@
-"""Picking engines out of the store: one that the user names, or those that can go."""
+"""Finding engines in the store: the one that the user names, or those that can be pruned."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -45,11 +45,9 @@ def prunable(store: Store, keep: int, older_than_days: float) -> Iterator[Entry 
     """Damaged entries, and old ones past the newest `keep` of each variant and fingerprint."""
     cutoff = datetime.now(timezone.utc) - timedelta(days=older_than_days)
     seen: Counter[Hashable] = Counter()
-    for entry in store.entries():
+    for entry in map(store.verified, store.entries()):
         if isinstance(entry, DamagedEntry):
             yield entry
-        elif damaged := store.damage(entry):
-            yield damaged
         else:
             seen[variant := _variant(entry.manifest)] += 1
             if seen[variant] > keep and entry.manifest.created <= cutoff:
@@ -59,8 +57,8 @@ def prunable(store: Store, keep: int, older_than_days: float) -> Iterator[Entry 
 def _variant(manifest: Manifest) -> Hashable:
     """What a build shares with those that it supersedes.
 
-    Names are not enough: two projects may each have a `yolov4-416`, and an engine that was taken
-    from a device has no marks in its name.
+    Names are not enough: two projects may each have a `yolov4-416`, and an engine that was pulled
+    from a device has no precision or DLA core in its name.
     """
     definition = next((file.path for file in manifest.model.files.values()), None)
     build = manifest.build

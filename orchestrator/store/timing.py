@@ -1,7 +1,7 @@
 """TensorRT's timing caches, kept for each fingerprint.
 
-Only TensorRT can merge caches. So a build is given all that there are, and its merged cache
-replaces those; what another build or an import added meanwhile stays for the next one.
+Only TensorRT can merge caches. So a build gets a copy of each, and its merged cache replaces
+them. Any that another build or an import added meanwhile stay for the next build.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ class TimingCaches:
         self._folder = folder
 
     def borrow(self, fingerprint: Fingerprint, scratch: Path) -> list[Path]:
-        """Private copies of the sound caches, which another build cannot replace meanwhile."""
+        """Private copies of the intact caches, which another build cannot replace meanwhile."""
         copies = []
         for path in sorted((self._folder / fingerprint.id).glob("*.cache")):
             with suppress(FileNotFoundError):

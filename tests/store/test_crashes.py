@@ -65,9 +65,7 @@ def test_every_step_leaves_whole_engines_and_a_rerun_converges(tmp_path, disaste
         if survives(tmp_path, disaster, step):
             break
         store = Store(tmp_path / "store")
-        assert all(
-            isinstance(entry, Entry) and not store.damage(entry) for entry in store.entries()
-        )
+        assert all(isinstance(store.verified(entry), Entry) for entry in store.entries())
         assert published.read_bytes() in (b"old", b"new")
         require_replaceable(published, MODEL, store.digests)
     assert step > 30
