@@ -2,9 +2,12 @@
 
 import json
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
+from orchestrator.building.sources import BuildSource
+from orchestrator.errors import Unreachable
 from orchestrator.fleet import refresh, status
 from orchestrator.remote.jobs.transfer import Uploader
 from tests.rigs.fleet import PATH, states, statuses
@@ -57,6 +60,46 @@ def test_an_engine_that_does_not_load_never_goes_live(pair):
     assert "serialization version" in result.reason
     assert (pair["gate-1"].journal, pair["gate-1"].releases) == ([], ["000001"])
     assert pair["gate-1"].history[-1]["event"] == "refused"
+
+
+@contextmanager
+def load_check_running(board, statement):
+    """Have the board run a statement when a rollout's load check imports TensorRT."""
+    module = board.double.folder / "tensorrt" / "__init__.py"
+    original = module.read_text()
+    is_load_check = "os.path.basename(os.getcwd()).startswith('load-')"
+    module.write_text(f"{original}\nimport os, signal\nif {is_load_check}: {statement}\n")
+    try:
+        yield
+    finally:
+        module.write_text(original)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["raise ImportError('libnvinfer.so.8 is missing')", "os.kill(os.getpid(), signal.SIGKILL)"],
+    ids=["no TensorRT", "SIGKILL"],
+)
+def test_a_device_that_cannot_run_the_load_check_does_not_blame_the_release(pair, fault):
+    board = pair["gate-1"]
+    with load_check_running(board, fault):
+        result = refresh()
+    assert (statuses(result), result.halted) == (["failed", "updated"], None)
+    assert "people.trt could not be checked" in result.devices[0].reason
+    assert [device.wave for device in result.devices] == [0, 0]  # The next one was the canary.
+    assert_on(pair, pair.old, pair.new)
+    assert (board.journal, board.releases, board.state["holds"]) == ([], ["000001"], [])
+    assert [entry["event"] for entry in board.history] == ["installed"]
+
+
+def test_an_engine_that_crashes_the_loader_is_rejected(pair):
+    board = pair["gate-1"]
+    with load_check_running(board, "os.kill(os.getpid(), signal.SIGSEGV)"):
+        result = refresh()
+    assert (statuses(result), result.halted) == (["failed", "skipped"], "the canary gate-1 failed")
+    assert "people.trt does not load" in result.devices[0].reason
+    assert_on(pair, pair.old, pair.old)
+    assert board.history[-1]["event"] == "refused"
 
 
 def test_a_hanging_health_command_is_killed_and_counts_as_a_failure(pair):
@@ -164,3 +207,18 @@ def test_two_refreshes_do_not_interleave_and_share_the_verdict(pair, healthy):
     else:
         assert (theirs["status"], statuses(result)) == ("failed", ["failed", "skipped"])
         assert_on(pair, pair.old, pair.old)
+
+
+def test_an_engine_is_not_built_twice_if_its_builder_then_drops_out(pair, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATE_HOME", str(tmp_path / "empty"))
+    fetch = BuildSource.fetch
+
+    def build_and_drop_out(source):
+        found = fetch(source)
+        if source.host == "gate-1":
+            raise Unreachable("gate-1 stopped answering.")
+        return found
+
+    monkeypatch.setattr(BuildSource, "fetch", build_and_drop_out)
+    assert statuses(refresh()) == ["updated", "updated"]
+    assert pair.builds() == {"gate-1": 1, "gate-2": 0}
