@@ -1,7 +1,7 @@
 """What every command shares: its four common flags, its output and its handling of errors.
 
 A command takes a `Console` first, is wrapped in `@command`, and imports the core in its body,
-so that `--help` stays quick. The functions of `orchestrator` itself load on first use.
+so that `--help` stays quick.
 """
 
 import errno

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-import orchestrator
 from orchestrator.cli import flags
 from orchestrator.cli.common import command, subcommands
 from orchestrator.cli.console import Console, table
@@ -96,9 +95,10 @@ def verify(
     Example:
       orchestrate engines verify yolov4-416 --target gate-2 --samples frames/
     """
+    from orchestrator import api
     from orchestrator.cli.summaries import describe_checks
 
-    checks = orchestrator.verify(engine, target, samples=samples, **console.api_arguments)
+    checks = api.verify(engine, target, samples=samples, **console.api_arguments)
     document = {"checks": {name: check.model_dump() for name, check in checks.items()}}
     console.show(document, [engine, *describe_checks(checks)])
     return int(any(check.status == "failed" for check in checks.values()))
@@ -156,7 +156,9 @@ def export(
       orchestrate engines export yolov4-416 googlenet --format triton --out repository
       orchestrate engines export yolov4-416 --format deepstream --out nvinfer --names coco.names
     """
-    results = orchestrator.export_engines(engines, kind, out, names=names, force=force)
+    from orchestrator import api
+
+    results = api.export_engines(engines, kind, out, names=names, force=force)
     lines = []
     for result in results:
         for warning in result.warnings:

@@ -102,7 +102,7 @@ def rollback(
     limit: Limit = None,
     dry_run: flags.DryRun = False,
     further: Annotated[
-        bool, typer.Option("--further", help="Also roll back devices that already were.")
+        bool, typer.Option("--further", help="Include devices that were already rolled back.")
     ] = False,
     parallel: Parallel = None,
 ) -> int:

@@ -138,7 +138,7 @@ def _find(console: Console, prefix: str, targets: list[str] | None) -> tuple[Fou
 
 def _row(job: FoundJob) -> tuple[object, ...]:
     status, created = job.status, None
-    state = "collected" if status.collected and status.state == "succeeded" else status.state
+    state: str = "collected" if status.collected and status.state == "succeeded" else status.state
     if status.cancelled:
         state = "cancelled"
     if status.created is not None:

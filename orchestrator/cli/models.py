@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-import orchestrator
 from orchestrator.cli import flags
 from orchestrator.cli.common import command
 from orchestrator.cli.console import Console, table
@@ -39,11 +38,12 @@ def build(
       orchestrate build --target rtx --model yolov8n.onnx --preset yolov8
       orchestrate build --target gates --model people --precision int8 --calib frames/
     """
+    from orchestrator import api
     from orchestrator.building.results import exit_code_of
     from orchestrator.cli.summaries import describe_builds
 
     console.on_failure = {"builds": []}
-    results = orchestrator.build(
+    results = api.build(
         model,
         target or (),
         out=out,
@@ -82,7 +82,9 @@ def convert(
       orchestrate convert --model yolov4-416 --out yolov4-416.onnx
       orchestrate convert --model yolov8n.onnx --generation trt8 --out for-nano.onnx
     """
-    paths = orchestrator.convert(
+    from orchestrator import api
+
+    paths = api.convert(
         model,
         out,
         models_dir=models_dir or (),
@@ -111,7 +113,9 @@ def check(
       orchestrate check --model yolov8n.onnx --target nano
       orchestrate check --model yolov4-416 --target xavier-nx --dla 0
     """
-    reports = orchestrator.check(
+    from orchestrator import api
+
+    reports = api.check(
         model,
         target or (),
         models_dir=models_dir or (),
@@ -140,6 +144,7 @@ def fetch(
       orchestrate fetch yolov4-tiny
       orchestrate fetch yolov4 --from https://files.example.com/models
     """
+    from orchestrator import api
     from orchestrator.formats.zoo import catalog, catalog_entry_for
 
     if name is None:
@@ -148,7 +153,7 @@ def fetch(
         document = {"models": [entry.model_dump() for entry in entries]}
         console.show(document, table(("name", "size", "licence"), rows))
         return
-    files = orchestrator.fetch(name, models_dir, mirror=mirror, listener=console.reporter.listener)
+    files = api.fetch(name, models_dir, mirror=mirror, listener=console.reporter.listener)
     entry = catalog_entry_for(name)
     console.show(
         {"licence": entry and entry.licence, "files": [asdict(file) for file in files]},

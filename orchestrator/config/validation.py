@@ -47,7 +47,7 @@ def validate(kind: type[ModelT], values: object, place: Callable[[str], str]) ->
 
 
 def _is_key(part: int | str) -> bool:
-    """pydantic's locations also hold list positions, and the names of a union's types."""
+    """pydantic's locations also contain list positions, and the names of a union's types."""
     return isinstance(part, str) and "[" not in part and part != "float"
 
 

@@ -16,7 +16,7 @@ from orchestrator.store.manifest import DeliveredFile, Manifest, PluginFile
 
 
 @dataclass(frozen=True)
-class _BundledFile:
+class _BundleFile:
     sha256: str
     size: int
     content: Path | bytes | None
@@ -31,7 +31,7 @@ class ReleaseBundle:
         self.device = assessment.device
         self.id = release_id(assessment.desired)
         self._kept = dict(self.device.snapshot.kept_files())
-        self._files: dict[str, _BundledFile] = {}
+        self._files: dict[str, _BundleFile] = {}
         self._engines: dict[str, ReleasedEngine] = {}
         self.unbuilt_bytes = 0
         parts = []
@@ -86,7 +86,7 @@ class ReleaseBundle:
             if new and _interface(old) != _interface(new):
                 yield f"{new.model} had {_interface(old)} and would have {_interface(new)}"
 
-    def _missing(self) -> dict[str, _BundledFile]:
+    def _missing(self) -> dict[str, _BundleFile]:
         return {name: file for name, file in self._files.items() if file.sha256 not in self._kept}
 
     def _add_manifest(self, stored: Manifest, engine: DesiredEngine) -> None:
@@ -97,9 +97,7 @@ class ReleaseBundle:
             PluginFile(file=name, sha256=f.sha256, size=f.size) for name, f in shared.items()
         ]
         text = stored.delivered_as(file, model, plugins).to_json().encode()
-        self._files[f"{file}.json"] = _BundledFile(
-            hashlib.sha256(text).hexdigest(), len(text), text
-        )
+        self._files[f"{file}.json"] = _BundleFile(hashlib.sha256(text).hexdigest(), len(text), text)
         self._engines[file] = ReleasedEngine(
             model=model,
             key=engine.key,
@@ -111,8 +109,8 @@ class ReleaseBundle:
         )
 
 
-def _stored(file: DeliveredFile, folder: Path | None) -> _BundledFile:
-    return _BundledFile(file.sha256, file.size, folder and folder / file.file)
+def _stored(file: DeliveredFile, folder: Path | None) -> _BundleFile:
+    return _BundleFile(file.sha256, file.size, folder and folder / file.file)
 
 
 def _interface(engine: ReleasedEngine) -> str:

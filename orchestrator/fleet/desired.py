@@ -48,7 +48,7 @@ def declared_deployments(config: Config) -> list[Deployment]:
     return [_merge(config.hosts[name], found, config) for (name, _), found in tables.items()]
 
 
-def selected_hosts(
+def apply_limit(
     deployments: Sequence[Deployment], limit: Sequence[str], config: Config
 ) -> set[str]:
     """The hosts that have a deployment and, if `limit` names any, are among those."""

@@ -150,12 +150,8 @@ class Snapshot(Record):
             file.file in live.files and live.files[file.file].sha256 == file.sha256
             for file in manifest.delivered
         )
-        released = live.engines[engine]
-        stated = (
-            manifest.engine.file,
-            manifest.key,
-            tuple(plugin.file for plugin in manifest.plugins),
-        )
+        released, plugins = live.engines[engine], tuple(p.file for p in manifest.plugins)
+        stated = manifest.engine.file, manifest.key, plugins
         return manifest if recorded and stated == (engine, released.key, released.plugins) else None
 
     def altered(self, engine: str) -> list[str]:

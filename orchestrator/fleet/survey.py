@@ -16,8 +16,8 @@ from orchestrator.events import Listener, Prompter, Reporter
 from orchestrator.fleet.desired import (
     Deployment,
     DesiredState,
+    apply_limit,
     declared_deployments,
-    selected_hosts,
 )
 from orchestrator.fleet.snapshot import FORMAT_VERSION, Snapshot
 from orchestrator.options import flag_of
@@ -128,7 +128,7 @@ def open_fleet(
     settings = validate(FleetSettings, values, flag_of)
     config = replace(config, fleet=settings)
     deployments = declared_deployments(config)
-    selected = selected_hosts(deployments, [limit] if isinstance(limit, str) else limit, config)
+    selected = apply_limit(deployments, [limit] if isinstance(limit, str) else limit, config)
     bandwidth = Bandwidth(settings.bandwidth) if settings.bandwidth else None
     with Connections(prompter) as connections:
         context = Context(config, connections, Reporter(listener), bandwidth=bandwidth)

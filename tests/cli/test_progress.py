@@ -59,7 +59,7 @@ def test_help_imports_no_heavy_library(arguments):
     imported = {line.rpartition("|")[2].strip() for line in outcome.stderr.splitlines()}
     assert "typer" in imported
     heavy = {"numpy", "onnx", "cv2", "paramiko", "docker", "jinja2", "requests", "tomlkit", "yaml"}
-    assert not heavy & imported
+    assert not {*heavy, "orchestrator.heads"} & imported
 
 
 def test_the_shell_completes_commands_and_flags():
