@@ -1,1 +1,1 @@
-"""What runs beside TensorRT, on Python 3.6 and later. docs/job-format.md is its contract."""
+"""The code that runs on a target, on Python 3.6 and later. See docs/job-format.md."""

@@ -22,7 +22,7 @@ def do_job(report: Report) -> None:
         with report.stage("converting"):
             from builders.uff import convert
 
-            convert.run(spec)
+            convert(spec)
     else:
         from builders import tasks
 

@@ -1,19 +1,25 @@
-"""From a job's `source` to `out/engine`."""
+"""Parse a job's `source`, and build `out/engine` from it."""
 
+import re
+from pathlib import Path
 from typing import Any, Dict, List, Optional
 
-from builders import parsers, plugins, timing_cache
+from builders import plugins
 from builders.adapters import Adapter
 from builders.calibration import CalibrationSession
 from builders.cuda import Gpu
 from builders.errors import JobError
 from builders.execution import is_dynamic
+from builders.log import Log
 from builders.precision import pin_precisions
-from builders.progress import progress_monitor
-from builders.report import OUT, Report, write_whole
-from builders.tensors import Binding, load_tensors, make_tensor
+from builders.report import OUT, Report, progress_monitor, write_atomically
+from builders.tensors import Binding, load_tensors, make_binding
 
 ENGINE = OUT / "engine"
+
+# TensorRT 8.5 cannot read back Myelin's part of its own caches. It says that the whole cache is
+# unused, and `combine` returns False, yet it merges and uses all the other timings.
+_ONLY_MYELIN = re.compile(r"myelinCache|The timing cache will not be used")
 
 
 def build_engine(
@@ -40,16 +46,17 @@ class _Build:
         self._config = adapter.create_config(self._builder)
         self._calibration: Optional[CalibrationSession] = None
         self._tail: List[Any] = []
-        self._lent: List[Any] = []
-        """What TensorRT points to during the build, but does not keep alive."""
+        self._keep_alive: List[Any] = []
+        """Objects that TensorRT points to during the build, but does not own."""
 
     def parse(self) -> None:
         source = self._spec["source"]
-        self._lent.append(parsers.parse(self._adapter, self._network, source))
+        parse = {"onnx": _parse_onnx, "caffe": _parse_caffe, "uff": _parse_uff}[source["format"]]
+        # The parser owns the weights, so it must outlive the build.
+        self._keep_alive.append(parse(self._adapter, self._network, source))
         if source.get("tail"):
-            self._tail = plugins.append_tail(
-                self._adapter, self._network, source["tail"], self._lent
-            )
+            tail = source["tail"]
+            self._tail = plugins.append_tail(self._adapter, self._network, tail, self._keep_alive)
         self._report.result["tensors"] = [tensor.describe() for tensor in self._tensors()]
         if self._implicit_batch:
             self._report.result["implicit_batch"] = self._builder.max_batch_size = self._max_batch()
@@ -71,26 +78,26 @@ class _Build:
             self._lower_precision()
         if adapter.has_timing_cache:
             files = spec.get("timing_caches") or []
-            self._lent.append(timing_cache.attach(config, files, adapter.log))
+            self._keep_alive.append(_attach_timing_cache(config, files, adapter.log))
         if adapter.has_progress_monitor:
             config.progress_monitor = monitor = progress_monitor(adapter.trt, self._report.progress)
-            self._lent.append(monitor)
+            self._keep_alive.append(monitor)
 
     def run(self) -> None:
         plan = self._adapter.build(self._builder, self._network, self._config)
         if self._adapter.has_timing_cache:
-            timing_cache.save(self._config)
+            _save_timing_cache(self._config)
         if self._calibration:
             self._calibration.finish()
         if plan is None:
             raise JobError(f"{self._adapter.title} could not build the engine.")
-        write_whole(ENGINE, plan)
+        write_atomically(ENGINE, plan)
 
     def close(self) -> None:
-        """Give the memory back before the engine is loaded: the builder last, as it made all."""
+        """Free memory before the engine is loaded. The builder goes last: it made the rest."""
         self._tail.clear()
         self._config = self._network = None
-        self._lent.clear()
+        self._keep_alive.clear()
         self._builder = None
 
     def _tensors(self) -> List[Binding]:
@@ -98,7 +105,7 @@ class _Build:
         inputs = [network.get_input(index) for index in range(network.num_inputs)]
         outputs = [network.get_output(index) for index in range(network.num_outputs)]
         return [
-            make_tensor(tensor.name, is_input, tensor.dtype, tensor.shape)
+            make_binding(tensor.name, is_input, tensor.dtype, tensor.shape)
             for is_input, tensors in ((True, inputs), (False, outputs))
             for tensor in tensors
         ]
@@ -129,7 +136,7 @@ class _Build:
         if pins:
             adapter.respect_precisions(config)
         if dla and not dla.get("strict"):
-            # A DLA has no FP32, and would round what it was given.
+            # A DLA has no FP32, and would round these layers to FP16.
             for layer in [pin.layer for pin in pins if pin.precision == "fp32"] + self._tail:
                 config.set_device_type(layer, adapter.trt.DeviceType.GPU)
 
@@ -150,3 +157,69 @@ class _Build:
         self._config.int8_calibrator = self._calibration.calibrator
         if profile:
             self._adapter.set_calibration_profile(self._config, self._profile("opt", "opt", "opt"))
+
+
+def _parse_onnx(adapter: Adapter, network: Any, source: Dict[str, Any]) -> Any:
+    parser = adapter.trt.OnnxParser(network, adapter.logger)
+    if not adapter.parse_onnx(parser, Path(source["file"])):
+        errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        lines = [f"Node {error.node()} ({error.func()}): {error.desc()}" for error in errors]
+        raise JobError("\n".join([f"{adapter.title} could not read the ONNX model.", *lines]))
+    return parser
+
+
+def _parse_caffe(adapter: Adapter, network: Any, source: Dict[str, Any]) -> Any:
+    parser = adapter.trt.CaffeParser()
+    # FP32 weights at any precision: the builder converts them, and calibration needs them.
+    blobs = parser.parse(source["prototxt"], source["caffemodel"], network, adapter.trt.float32)
+    if blobs is None:
+        raise JobError(f"{adapter.title} could not read the Caffe model.")
+    for name in source["outputs"]:
+        tensor = blobs.find(name)
+        if tensor is None:
+            raise JobError(f"The Caffe model has no blob called {name}.")
+        network.mark_output(tensor)
+    return parser
+
+
+def _parse_uff(adapter: Adapter, network: Any, source: Dict[str, Any]) -> Any:
+    parser = adapter.trt.UffParser()
+    for name, shape in source["inputs"].items():
+        parser.register_input(name, tuple(shape))
+    for name in source["outputs"]:
+        parser.register_output(name)
+    if not parser.parse(source["file"], network):
+        raise JobError(f"{adapter.title} could not read the UFF model.")
+    return parser
+
+
+def _attach_timing_cache(config: Any, files: List[str], log: Log) -> Any:
+    """Merge the usable files into the config's cache, which must be kept until the build ends."""
+    merged = None
+    for file in files:
+        cache = config.create_timing_cache(Path(file).read_bytes())
+        if cache is None:
+            usable = False
+        elif merged is None:
+            usable = config.set_timing_cache(cache, False)
+            merged = cache if usable else None
+        else:
+            usable = merged.combine(cache, False)
+        errors = log.take_errors()
+        if usable or (errors and all(_ONLY_MYELIN.search(error) for error in errors)):
+            continue
+        log.warn(
+            f"The timing cache {Path(file).name} was left out: it is damaged, "
+            f"or from another GPU or TensorRT. {' '.join(errors)}".strip()
+        )
+    if merged is None:
+        merged = config.create_timing_cache(b"")
+        config.set_timing_cache(merged, False)
+    return merged
+
+
+def _save_timing_cache(config: Any) -> None:
+    cache = config.get_timing_cache()
+    content = None if cache is None else cache.serialize()
+    if content is not None:
+        write_atomically(OUT / "timing.cache", content)

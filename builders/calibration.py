@@ -9,14 +9,14 @@ import numpy as np
 from builders.adapters import Adapter
 from builders.cuda import Buffer, Gpu
 from builders.errors import JobError
-from builders.report import OUT, Report, write_whole
+from builders.report import OUT, Report, write_atomically
 from builders.tensors import Binding
 
 CACHE = OUT / "calibration.cache"
 
 
 def restamp(cache: bytes, version: Tuple[int, ...]) -> bytes:
-    """Give a cache this TensorRT's number. Scales describe the model, and not the release."""
+    """Put this TensorRT's version in a cache's header. The scales depend only on the model."""
     major, minor, patch = version[:3]
     number = major * (10000 if major >= 10 else 1000) + minor * 100 + patch
     return re.sub(rb"\ATRT-\d+-", b"TRT-%d-" % number, cache.replace(b"\r\n", b"\n"))
@@ -38,10 +38,10 @@ class CalibrationSession:
         self._report = report
         self._buffer = Buffer(gpu)
         self._failure: Optional[Exception] = None
-        self._cache: Optional[bytes] = None
+        self.cache: Optional[bytes] = None
         self._batches: Iterator[np.ndarray] = iter(())
         if spec.get("cache"):
-            self._cache = restamp(Path(spec["cache"]).read_bytes(), adapter.version)
+            self.cache = restamp(Path(spec["cache"]).read_bytes(), adapter.version)
         else:
             pixels = np.load(spec["pixels"], mmap_mode="r")
             self._batches = self._read(pixels, spec, _input_for(pixels, inputs))
@@ -56,14 +56,11 @@ class CalibrationSession:
             self._failure = error
             return None
 
-    def read_cache(self) -> Optional[bytes]:
-        return self._cache
-
     def write_cache(self, cache: Any) -> None:
         """Called before the long search for kernels, so the cache outlives a failure there."""
         if not self._failure:
-            self._cache = bytes(cache)
-            write_whole(CACHE, self._cache)
+            self.cache = bytes(cache)
+            write_atomically(CACHE, self.cache)
 
     def finish(self) -> None:
         if self._failure:
@@ -103,14 +100,14 @@ def _calibrator(trt: Any, calibration: CalibrationSession) -> Any:
             trt.IInt8EntropyCalibrator2.__init__(self)
 
         def get_batch_size(self) -> int:
-            # This multiplies the input's shape, which holds an explicit batch already.
+            # This multiplies the input's shape, which already has a batch axis.
             return 1
 
         def get_batch(self, names: List[str]) -> Optional[List[int]]:
             return calibration.next_batch()
 
         def read_calibration_cache(self) -> Optional[bytes]:
-            return calibration.read_cache()
+            return calibration.cache
 
         def write_calibration_cache(self, cache: Any) -> None:
             calibration.write_cache(cache)

@@ -7,16 +7,16 @@ import numpy as np
 
 from builders.cuda import Buffer, Gpu
 from builders.errors import JobError
-from builders.tensors import Binding, Shape, make_tensor
+from builders.tensors import Binding, Shape, make_binding
 
 
 def is_dynamic(shape: Shape) -> bool:
     return any(size < 0 for size in shape)
 
 
-def indexed_tensors(engine: Any) -> List[Binding]:
+def indexed_bindings(engine: Any) -> List[Binding]:
     return [
-        make_tensor(
+        make_binding(
             engine.get_binding_name(index),
             engine.binding_is_input(index),
             engine.get_binding_dtype(index),
@@ -26,10 +26,10 @@ def indexed_tensors(engine: Any) -> List[Binding]:
     ]
 
 
-def named_tensors(trt: Any, engine: Any) -> List[Binding]:
+def named_bindings(trt: Any, engine: Any) -> List[Binding]:
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     return [
-        make_tensor(
+        make_binding(
             name,
             engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT,
             engine.get_tensor_dtype(name),
@@ -61,7 +61,7 @@ class Execution(ABC):
         return self._resize(tensor, shape)
 
     def bind(self) -> None:
-        """Make room for the outputs, once every input is in its buffer."""
+        """Allocate the outputs. Call it once every input is in its buffer."""
         for tensor in self.tensors:
             if not tensor.is_input:
                 self._bind_output(tensor)
@@ -92,7 +92,7 @@ class IndexedExecution(Execution):
     """Bindings by position, with an explicit batch: TensorRT 7 and 8."""
 
     def __init__(self, engine: Any, gpu: Gpu) -> None:
-        super().__init__(engine, indexed_tensors(engine), gpu)
+        super().__init__(engine, indexed_bindings(engine), gpu)
 
     def _resize(self, tensor: Binding, shape: Shape) -> bool:
         return bool(self._context.set_binding_shape(self.tensors.index(tensor), shape))
@@ -130,7 +130,7 @@ class NamedExecution(Execution):
     """Tensors by name: TensorRT 8.5 and later."""
 
     def __init__(self, trt: Any, engine: Any, gpu: Gpu) -> None:
-        super().__init__(engine, named_tensors(trt, engine), gpu)
+        super().__init__(engine, named_bindings(trt, engine), gpu)
         self._trt = trt
         self._allocators: Dict[str, Any] = {}
 

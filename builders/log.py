@@ -27,7 +27,7 @@ class Log:
     def __init__(self) -> None:
         self.warnings: List[str] = []
         self.dla_lines: List[str] = []
-        self.follows_dla = False
+        self.records_dla = False
         self._errors: List[str] = []
         self._list_follows = False
         self._reads_stderr = False
@@ -43,7 +43,7 @@ class Log:
             def log(self, severity: Any, message: str) -> None:
                 level = int(severity)
                 # TensorRT 10 tells where each layer runs only at VERBOSE.
-                if level <= INFO or (log.follows_dla and _PLACEMENT.search(message)):
+                if level <= INFO or (log.records_dla and _PLACEMENT.search(message)):
                     log.record(level, message)
                     line = f"[TensorRT] {SEVERITIES[level]}: {message}\n"
                     os.write(STDERR, line.encode(errors="replace"))
@@ -51,17 +51,17 @@ class Log:
         return Logger()
 
     def printing_logger(self, trt: Any) -> Any:
-        """The only logger before TensorRT 8. `listening` reads back what it prints."""
+        """The only logger before TensorRT 8. `capturing` reads back what it prints."""
         self._reads_stderr = True
         return trt.Logger(trt.Logger.INFO)
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def capturing(self) -> Iterator[None]:
         if not self._reads_stderr:
             yield
             return
-        # A process, not a thread: TensorRT may hold the interpreter's lock while it prints,
-        # and its last words must reach the job's log even if it then aborts.
+        # A process, not a thread: TensorRT may keep the GIL while it prints,
+        # and its last lines must reach the job's log even if it then aborts.
         with tempfile.NamedTemporaryFile(dir=".", prefix="stderr-") as copy:
             original = os.dup(STDERR)
             tee = subprocess.Popen(["tee", copy.name], stdin=subprocess.PIPE, stdout=original)
@@ -83,14 +83,14 @@ class Log:
         errors, self._errors = self._errors, []
         return errors
 
-    def forgive_errors(self) -> None:
-        """Errors that TensorRT recovered from are warnings, and explain no later failure."""
+    def demote_errors(self) -> None:
+        """Turn errors that TensorRT recovered from into warnings. They explain no later failure."""
         for error in self.take_errors():
             self.warn(error)
 
     def record(self, level: int, message: str) -> None:
         message = message.strip()
-        about_dla = self.follows_dla and (self._list_follows or _ABOUT_DLA.search(message))
+        about_dla = self.records_dla and (self._list_follows or _ABOUT_DLA.search(message))
         self._list_follows = bool(_HEADS_A_LIST.search(message))
         if about_dla:
             self.dla_lines.extend(message.splitlines())

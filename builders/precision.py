@@ -1,13 +1,18 @@
-"""Hold chosen nodes at a precision, where TensorRT would otherwise pick the fastest type."""
+"""Pin chosen nodes to a precision, where TensorRT would otherwise pick the fastest type."""
 
+import mmap
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, NamedTuple, Set, Tuple
 
 from builders.adapters import Adapter
-from builders.onnx_names import node_outputs
 
 # A node that is in several lists gets the first of these.
 PRECISIONS = ("fp32", "fp16", "int8")
+
+# ONNX's field numbers, and protobuf's wire types.
+_MODEL_GRAPH, _GRAPH_NODE, _NODE_OUTPUT = 7, 1, 2
+_VARINT, _LENGTH_PREFIXED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
 class Pin(NamedTuple):
@@ -46,7 +51,7 @@ def _choose(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> Iterator[Pi
         return
     trt = adapter.trt
     layers = [network.get_layer(index) for index in range(network.num_layers)]
-    names = _node_outputs(spec["source"], layers)
+    names = _tensor_names(spec["source"], layers)
     unknown = sorted(set.union(*wanted.values()) - names)
     if unknown:
         adapter.log.warn(f"No node makes these tensors, so none is held: {', '.join(unknown)}")
@@ -62,7 +67,7 @@ def _choose(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> Iterator[Pi
                 yield Pin(layer, precision, not types or trt.float32 in types, outputs)
 
 
-def _node_outputs(source: Dict[str, Any], layers: List[Any]) -> Set[str]:
+def _tensor_names(source: Dict[str, Any], layers: List[Any]) -> Set[str]:
     if source["format"] == "onnx":
         # The parser's own names cannot be told from an exporter's: both use `<node>_output`.
         return node_outputs(Path(source["file"]))
@@ -73,7 +78,7 @@ def _node_outputs(source: Dict[str, Any], layers: List[Any]) -> Set[str]:
 def group_by_node(
     trt: Any, layers: List[Any], names: Set[str]
 ) -> Iterator[Tuple[Set[str], List[Any]]]:
-    """Each node's tensors and layers. A parser adds layers node by node, and names the last."""
+    """Yield each node's tensors and layers. A parser names only the last layer of a node."""
     members = []
     for layer in layers:
         members.append(layer)
@@ -99,3 +104,43 @@ def _float_outputs(adapter: Adapter, layer: Any) -> List[int]:
         for index, tensor in enumerate(_outputs(layer))
         if tensor.dtype == adapter.trt.float32 and not adapter.is_shape_tensor(tensor)
     ]
+
+
+def node_outputs(path: Path) -> Set[str]:
+    """Name the tensors that an ONNX file's nodes make, without needing onnx or protobuf.
+
+    TensorRT has already accepted the file. The weights are skipped, not read.
+    """
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return {
+            data[start:end].decode(errors="replace")
+            for graph in _fields(data, (0, len(data)), _MODEL_GRAPH)
+            for node in _fields(data, graph, _GRAPH_NODE)
+            for start, end in _fields(data, node, _NODE_OUTPUT)
+        }
+
+
+def _fields(data: mmap.mmap, message: Tuple[int, int], number: int) -> Iterator[Tuple[int, int]]:
+    """Where each value of one length-prefixed field starts and ends."""
+    position, end = message
+    while position < end:
+        key, position = _varint(data, position)
+        if key & 7 == _VARINT:
+            _, position = _varint(data, position)
+        elif key & 7 == _LENGTH_PREFIXED:
+            length, start = _varint(data, position)
+            position = start + length
+            if key >> 3 == number:
+                yield start, position
+        else:
+            position += _FIXED_SIZES[key & 7]
+
+
+def _varint(data: mmap.mmap, position: int) -> Tuple[int, int]:
+    value = shift = 0
+    while True:
+        byte = data[position]
+        value |= (byte & 0x7F) << shift
+        position, shift = position + 1, shift + 7
+        if byte < 0x80:
+            return value, position

@@ -1,11 +1,11 @@
-"""What a job tells the host: events as it goes, and `out/` at the end."""
+"""Reporting to the host: events while the job runs, and `out/` at the end."""
 
 import json
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Dict, Iterator
+from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
 from builders.log import Log
 
@@ -13,7 +13,7 @@ OUT = Path("out")
 EVENTS = Path("events.jsonl")
 
 
-def write_whole(path: Path, content: Any) -> None:
+def write_atomically(path: Path, content: Any) -> None:
     """Write a buffer so that the file is either complete or absent."""
     partial = path.with_name(path.name + ".partial")
     try:
@@ -49,14 +49,14 @@ class Report:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """A step of the job. A failure is explained by what TensorRT logged during it."""
-        self.log.forgive_errors()
+        """Run a stage of the job. If it fails, the error includes what TensorRT logged in it."""
+        self.log.demote_errors()
         self.announce(name)
-        with self.log.listening():
+        with self.log.capturing():
             yield
 
     def announce(self, name: str) -> None:
-        """Name the work from now on. Callbacks use this in the middle of a stage."""
+        """Start reporting under a new stage name. Callbacks use this in the middle of a stage."""
         self._stop_clock()
         self._stage, self._percent = name, 0
         self._emit({"stage": name})
@@ -74,9 +74,9 @@ class Report:
 
     def save(self) -> None:
         self._stop_clock()
-        self.log.forgive_errors()
+        self.log.demote_errors()
         self.result.update(warnings=self.log.warnings, dla_log=self.log.dla_lines)
-        write_whole(OUT / "result.json", json.dumps(self.result).encode())
+        write_atomically(OUT / "result.json", json.dumps(self.result).encode())
 
     def _stop_clock(self) -> None:
         now, timings = time.monotonic(), self.result["timings"]
@@ -86,3 +86,31 @@ class Report:
     def _emit(self, event: Dict[str, Any]) -> None:
         with EVENTS.open("a") as events:
             events.write(json.dumps(event) + "\n")
+
+
+def progress_monitor(trt: Any, on_progress: Callable[[float], None]) -> Any:
+    """Make a monitor that reports TensorRT's nested build phases as one fraction."""
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            # For each open phase: where it began, how much of the whole a step is, and where
+            # its current step began.
+            self.phases: Dict[Optional[str], Tuple[float, float, float]] = {}
+
+        def phase_start(self, name: str, parent: Optional[str], steps: int) -> None:
+            _, share, position = self.phases.get(parent, (0.0, 1.0, 0.0))
+            self.phases[name] = (position, share / max(steps, 1), position)
+
+        def step_complete(self, name: str, step: int) -> bool:
+            if name in self.phases:
+                start, share, _ = self.phases[name]
+                position = start + (step + 1) * share
+                self.phases[name] = (start, share, position)
+                on_progress(position)
+            return True
+
+        def phase_finish(self, name: str) -> None:
+            self.phases.pop(name, None)
+
+    return Monitor()

@@ -16,7 +16,7 @@ def run(spec: Dict[str, Any], report: Report) -> None:
     building = spec["task"] == "build"
     if building and ENGINE.exists():
         ENGINE.unlink()
-    report.log.follows_dla = building and bool(spec.get("dla"))
+    report.log.records_dla = building and bool(spec.get("dla"))
     adapter = open_adapter(spec["generation"], report.log)
     report.result["tensorrt"] = adapter.trt.__version__
     adapter.check_version(spec.get("tensorrt"))
@@ -25,7 +25,7 @@ def run(spec: Dict[str, Any], report: Report) -> None:
     if spec.get("plugins"):
         with report.stage("compiling plugins"):
             for name in spec["plugins"]:
-                plugins.load(adapter, plugins.deliver(adapter, name, gpu))
+                plugins.load(adapter, plugins.compile_library(adapter, name, gpu))
     if spec.get("libraries"):
         with report.stage("loading"):
             for library in spec["libraries"]:
@@ -34,7 +34,7 @@ def run(spec: Dict[str, Any], report: Report) -> None:
 
     if building:
         build_engine(adapter, spec, gpu, report)
-        report.log.follows_dla = False
+        report.log.records_dla = False
     if gpu:
         _try_engine(adapter, ENGINE if building else Path(spec["engine"]), spec, gpu, report)
 

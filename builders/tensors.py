@@ -16,11 +16,6 @@ Arrays = Dict[str, np.ndarray]
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
 
-def enum_name(member: Any) -> str:
-    """The oldest bindings' enums have no `name`."""
-    return str(member).rpartition(".")[2]
-
-
 class Binding(NamedTuple):
     name: str
     is_input: bool
@@ -42,9 +37,9 @@ class Binding(NamedTuple):
             raise JobError(f"{self.name} is {self.dtype}, which numpy cannot hold.") from None
 
 
-def make_tensor(name: str, is_input: bool, dtype: Any, dims: Any) -> Binding:
-    """From TensorRT's own DataType and Dims."""
-    kind = enum_name(dtype)
+def make_binding(name: str, is_input: bool, dtype: Any, dims: Any) -> Binding:
+    """Convert from TensorRT's own DataType and Dims."""
+    kind = str(dtype).rpartition(".")[2]  # The oldest bindings' enums have no `name`.
     return Binding(name, is_input, _DTYPES.get(kind, kind.lower()), tuple(dims))
 
 

@@ -1,4 +1,4 @@
-"""Whether a target can build, as findings that each come with their fix. Pure."""
+"""Checking from a target's facts whether it can build, with a fix for each finding."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,8 +35,8 @@ class Finding:
 
 
 def examine(target: Target) -> list[Finding]:
-    """The state of each part, or what is amiss with it, and last the planner's verdict."""
-    checks = (_board, _bindings, _dla, _room, _docker)
+    """Report the state or the faults of each topic, and last whether a build can be planned."""
+    checks = (_board, _bindings, _dla, _resources, _docker)
     faults = [] if target.portable else [fault for check in checks for fault in check(target)]
     topics = describe(target.facts)
     if target.portable:
@@ -101,7 +101,7 @@ def describe(facts: Facts) -> dict[str, str]:
 
 
 def _verdict(target: Target) -> Finding:
-    """Asked of the planner itself, so that `doctor` and `build` cannot disagree."""
+    """Run the planner's own checks, so that `doctor` and `build` cannot disagree."""
     options = Options()
     try:
         environment = choose_environment(target, options, "trt8")
@@ -130,9 +130,8 @@ def _board(target: Target) -> Iterator[Finding]:
 def _bindings(target: Target) -> Iterator[Finding]:
     facts = target.facts
     if facts.is_jetson and not facts.tensorrt:
-        yield Finding(
-            "warning", "tensorrt", "It is not installed.", f"{APT_INSTALL} nvidia-jetpack"
-        )
+        fix = f"{APT_INSTALL} nvidia-jetpack"
+        yield Finding("warning", "tensorrt", "It is not installed.", fix)
     elif facts.tensorrt and not facts.has_bindings:
         text = f"{facts.interpreter} cannot import tensorrt, which the native runner needs."
         fix = how_to_install(facts, "python3-libnvinfer", f"'tensorrt=={facts.tensorrt}.*'")
@@ -154,7 +153,7 @@ def _dla(target: Target) -> Iterator[Finding]:
         yield Finding("warning", "dla", text, f"{APT_INSTALL} nvidia-l4t-dla-compiler")
 
 
-def _room(target: Target) -> Iterator[Finding]:
+def _resources(target: Target) -> Iterator[Finding]:
     memory, disk = available_memory_mib(target.facts), target.facts.disk_free_mib
     if memory is not None and memory < COMFORTABLE_MEMORY_MIB:
         text = f"Only {format_mib(memory)} is free, swap included; large builds may be killed."

@@ -1,4 +1,4 @@
-"""Files by content: receiving them, resumably, and sending files back."""
+"""Blobs, which are files named by their hash: resumable uploads, and downloads."""
 
 import errno
 import glob
@@ -8,15 +8,16 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import IO, Any, Dict, Iterable, List
+from typing import IO, Dict, Iterable, List
 
 from builders.onboard import disk
+from builders.onboard.disk import Json
 from builders.onboard.heartbeat import beat, heartbeat
 from builders.onboard.layout import WorkFolder
 from builders.onboard.prune import prune
 
-# Every blob has this modification time, so one that was written to since shows without hashing.
-# The access time says when it was last wanted.
+# Every blob has this modification time, so a change to it shows without hashing.
+# The access time says when it was last used.
 SEALED_MTIME = 946684800
 SECONDS_TO_GIVE_UP_ON_CLIENT = 900
 STREAM_BYTES = 128 << 10
@@ -29,8 +30,8 @@ def seal(path: str) -> None:
     os.utime(path, (time.time(), SEALED_MTIME))
 
 
-def find_missing(work: WorkFolder, files: Iterable[Dict[str, Any]]) -> Dict[str, int]:
-    """For each blob that is not here, how many of its bytes are. The others count as used."""
+def find_missing(work: WorkFolder, files: Iterable[Json]) -> Dict[str, int]:
+    """Return how many bytes have arrived of each missing blob. Mark the other blobs as used."""
     missing = {}
     for file in files:
         digest = file["sha256"]
@@ -44,7 +45,7 @@ def find_missing(work: WorkFolder, files: Iterable[Dict[str, Any]]) -> Dict[str,
     return missing
 
 
-def check(request: Dict[str, Any]) -> Dict[str, Any]:
+def check(request: Json) -> Json:
     work = WorkFolder(request["root"])
     work.create()
     with work.exclusive():
@@ -54,7 +55,7 @@ def check(request: Dict[str, Any]) -> Dict[str, Any]:
     return {"missing": missing, "folder": work.blobs}
 
 
-def receive(request: Dict[str, Any]) -> Dict[str, Any]:
+def receive(request: Json) -> Json:
     """Store the files that follow on standard input. One that arrives damaged stays missing."""
     work = WorkFolder(request["root"])
     disk.widen_pipe(sys.stdin.fileno())
@@ -62,7 +63,7 @@ def receive(request: Dict[str, Any]) -> Dict[str, Any]:
     for file in request["files"]:
         own = disk.unique(os.path.join(work.partial, file["sha256"]))
         try:
-            if not (_copy(file, own) if "source" in file else _read_in(work, file, own)):
+            if not (_copy(file, own) if "source" in file else _receive_one(work, file, own)):
                 break
         except OSError:  # Do not leave a device with its disk full.
             disk.delete(own)
@@ -75,7 +76,7 @@ def receive(request: Dict[str, Any]) -> Dict[str, Any]:
     return {}
 
 
-def send(request: Dict[str, Any]) -> None:
+def send(request: Json) -> None:
     """Write the files one after another, leaving out the first `skip` bytes of the whole."""
     skip = request["skip"]
     for file in request["files"]:
@@ -87,15 +88,13 @@ def send(request: Dict[str, Any]) -> None:
         skip = max(0, skip - file["size"])
 
 
-def measure(request: Dict[str, Any]) -> Dict[str, Any]:
-    path = os.path.expanduser(request["path"])
-    return {"size": os.path.getsize(path)}
+def measure(request: Json) -> Json:
+    return {"size": os.path.getsize(os.path.expanduser(request["path"]))}
 
 
-def adopt(work: WorkFolder, path: str) -> Dict[str, Any]:
+def adopt(work: WorkFolder, path: str) -> Json:
     """Make a job's output a blob, which outlasts the job and need never be uploaded."""
-    with open(path, "rb") as stream:
-        digest = disk.hash_rest(stream).hexdigest()
+    digest = disk.sha256_of(path)
     temporary = disk.unique(os.path.join(work.partial, "output"))
     disk.link_or_copy(path, temporary)
     seal(temporary)
@@ -111,23 +110,22 @@ def _require_room(work: WorkFolder, size: int) -> None:
         raise OSError(errno.ENOSPC, problem)
 
 
-def _copy(file: Dict[str, Any], own: str) -> bool:
-    """Take a file of this same machine. The client's hash holds, unless it has been touched."""
-    with heartbeat(), open(own, "w+b") as stream:
+def _copy(file: Json, own: str) -> bool:
+    """Copy a file on this machine. It is hashed again only if it changed since the client did."""
+    with heartbeat(), open(own, "wb") as stream:
         with open(file["source"], "rb") as source:
             shutil.copyfileobj(source, stream, disk.CHUNK_BYTES)
             untouched = os.fstat(source.fileno()).st_ctime_ns == file["ctime_ns"]
         disk.sync(stream)
-        stream.seek(0)
-        if untouched or disk.hash_rest(stream).hexdigest() == file["sha256"]:
+        if untouched or disk.sha256_of(own) == file["sha256"]:
             return True
     disk.delete(own)
     return False
 
 
-def _read_in(work: WorkFolder, file: Dict[str, Any], own: str) -> bool:
+def _receive_one(work: WorkFolder, file: Json, own: str) -> bool:
     with heartbeat():
-        if file["offset"] and not _take_over(work, file, own):
+        if file["offset"] and not _resume(work, file, own):
             return False
     with open(own, "a+b") as stream:
         disk.try_lock(stream.fileno())
@@ -135,15 +133,15 @@ def _read_in(work: WorkFolder, file: Dict[str, Any], own: str) -> bool:
         stream.seek(0)
         with heartbeat():
             digest = disk.hash_rest(stream)
-        on_its_way = file["offset"]
+        written_back = file["offset"]
         for chunk in _chunks(sys.stdin.buffer, file["size"] - file["offset"]):
             # When its packets vanish, nothing else tells this process that the client has gone.
             signal.alarm(SECONDS_TO_GIVE_UP_ON_CLIENT)
             stream.write(chunk)
             digest.update(chunk)
-            if stream.tell() - on_its_way >= WRITE_BACK_BYTES:
-                disk.start_writing_back(stream, on_its_way)
-                on_its_way = stream.tell()
+            if stream.tell() - written_back >= WRITE_BACK_BYTES:
+                disk.start_writing_back(stream, written_back)
+                written_back = stream.tell()
             beat()  # On a slow link, the client has sent its last byte long before it is here.
         if stream.tell() < file["size"]:
             return False
@@ -156,8 +154,8 @@ def _read_in(work: WorkFolder, file: Dict[str, Any], own: str) -> bool:
     return True
 
 
-def _take_over(work: WorkFolder, file: Dict[str, Any], own: str) -> bool:
-    """Start from an earlier upload. Its receiver may live on, so waiting for it is no option."""
+def _resume(work: WorkFolder, file: Json, own: str) -> bool:
+    """Resume an earlier upload. If its receiver is still alive, copy the file and do not wait."""
     for path in _partials(work, file["sha256"]):
         if _size(path) >= file["offset"]:
             with suppress(FileNotFoundError):

@@ -10,18 +10,18 @@ from typing import IO, List, NamedTuple, Optional
 
 SHOWN_CHARACTERS = 300
 READ_BYTES = 16 << 10
-# What a failed `curl` is apt to repeat. It would go into the history, and from there the report.
+# A failed `curl` may print credentials, which must not reach the history or the report.
 CREDENTIALS = re.compile(
     r"(?i)(://)[^/\s]+(?=@)|(\b(?:bearer|basic) |(?:token|password|secret|key)=)[^\s&'\")]+"
 )
 
 
-class Ending(NamedTuple):
+class CommandResult(NamedTuple):
     code: Optional[int]  # As a shell gives it; None if the command ran out of time.
     failure: Optional[str]
 
 
-def run(argv: List[str], folder: str, seconds: float) -> Ending:
+def run(argv: List[str], folder: str, seconds: float) -> CommandResult:
     with _output_file() as output:
         process = subprocess.Popen(
             argv,
@@ -41,7 +41,7 @@ def run(argv: List[str], folder: str, seconds: float) -> Ending:
                     os.killpg(process.pid, signal.SIGKILL)
         said = _tail(output)
     code = process.returncode
-    return Ending(
+    return CommandResult(
         128 - code if code and code < 0 else code,
         "{}{}".format(failure, said and ": " + said) if failure else None,
     )
@@ -54,7 +54,7 @@ def _tail(output: IO[bytes]) -> str:
 
 
 def _output_file() -> IO[bytes]:
-    """Not a pipe, which would stay open for as long as a daemon that the command started."""
+    """Use a file, since a daemon that the command starts would keep a pipe open."""
     try:
         return tempfile.TemporaryFile()
     except OSError:  # Even with the disk full, the application must be started.

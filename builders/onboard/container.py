@@ -5,16 +5,15 @@ A `container` is an image with what it needs to use the GPU: the host's `GpuAcce
 
 import os
 import subprocess
-from typing import Any, Dict, List, Sequence
+from typing import List, Sequence
 
 from builders.onboard import command
+from builders.onboard.disk import Json
 from builders.onboard.heartbeat import heartbeat
 
 DOCKER_SECONDS = 60
 VARIABLES = {"HOME": "/tmp", "USER": "builder", "LC_ALL": "C.UTF-8"}
 PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY")
-
-Json = Dict[str, Any]
 
 
 def start(request: Json) -> Json:
@@ -35,7 +34,7 @@ def start(request: Json) -> Json:
 
 def run(
     container: Json, argv: List[str], folder: str, seconds: float, writable: str, readable: str
-) -> command.Ending:
+) -> command.CommandResult:
     """Run a command in a container to its end, then remove the container."""
     name = "trt-orchestrator-load-" + os.urandom(6).hex()
     flags = ["--name=" + name, _mount(writable), _mount(readable) + ",readonly"]

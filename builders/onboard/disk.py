@@ -1,4 +1,4 @@
-"""Files and locks that stay sound through a crash, a power cut or a second process."""
+"""Files and locks that survive a crash, a power cut or a second process."""
 
 import fcntl
 import hashlib
@@ -7,7 +7,9 @@ import os
 import shutil
 import sys
 from contextlib import contextmanager, suppress
-from typing import IO, Any, Iterator
+from typing import IO, Any, Dict, Iterator
+
+Json = Dict[str, Any]
 
 CHUNK_BYTES = 1 << 20
 _F_SETPIPE_SZ = 1031  # Python names it from 3.10.
@@ -45,11 +47,25 @@ def touch(path: str) -> None:
 
 
 def hash_rest(stream: IO[bytes]) -> Any:
-    """A SHA-256 that has taken in what is left of `stream`."""
+    """Hash the rest of `stream`, and return the SHA-256 object."""
     digest = hashlib.sha256()
     for chunk in iter(lambda: stream.read(CHUNK_BYTES), b""):
         digest.update(chunk)
     return digest
+
+
+def sha256_of(path: str) -> str:
+    with open(path, "rb") as stream:
+        return str(hash_rest(stream).hexdigest())
+
+
+def sync_path(path: str) -> None:
+    """Flush a file or a folder to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def link_or_copy(source: str, destination: str) -> None:

@@ -3,8 +3,9 @@
 import json
 import os
 import time
-from typing import Any, Dict, List, Tuple
+from typing import List, Tuple
 
+from builders.onboard.disk import Json
 from builders.onboard.layout import ACTIVE, WorkFolder
 
 POLL_SECONDS = 0.05
@@ -12,7 +13,7 @@ HEARTBEAT_SECONDS = 2
 BATCH_BYTES = 64 << 10
 
 
-def main(request: Dict[str, Any]) -> None:
+def main(request: Json) -> None:
     """Each line has the `position` from which a client that lost the link can go on."""
     work = WorkFolder(request["root"])
     job = work.job(request["id"])
@@ -41,7 +42,7 @@ def main(request: Dict[str, Any]) -> None:
                 return
 
 
-def _send(update: Dict[str, Any]) -> None:
+def _send(update: Json) -> None:
     print(json.dumps(update), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Telling a slow step from a dead host: syncing a large file to an SD card takes minutes."""
+"""Heartbeats tell a slow step, such as syncing a large file to an SD card, from a dead host."""
 
 import os
 import threading

@@ -10,8 +10,11 @@ import re
 import shutil
 import subprocess
 import sys
-from typing import Any, Dict, List, Optional
+from typing import Dict, List, Optional
 from urllib.parse import unquote, urlsplit
+
+from builders.onboard.disk import Json, read_json
+from builders.onboard.layout import announce
 
 INDEX, PROXY = "ORCHESTRATE_INDEX", "ORCHESTRATE_PROXY"
 CONTEXT = "context"
@@ -19,7 +22,7 @@ BUILDKIT_NETWORKS = (None, "default", "host", "none")
 SHORTEST_TOKEN = 16
 
 
-def main(spec: Dict[str, Any]) -> None:
+def main(spec: Json) -> None:
     # Another user of this host may have made it while this job waited its turn.
     if spec.get("tag") and inspect(spec["tag"]):
         return
@@ -33,7 +36,7 @@ def main(spec: Dict[str, Any]) -> None:
         build(spec, platform)
 
 
-def build(spec: Dict[str, Any], options: List[str]) -> None:
+def build(spec: Json, options: List[str]) -> None:
     # Inputs may be links, which Docker would not follow.
     shutil.copytree("in", CONTEXT)
     with open(os.path.join(CONTEXT, "Dockerfile"), "w", encoding="utf-8") as stream:
@@ -43,7 +46,7 @@ def build(spec: Dict[str, Any], options: List[str]) -> None:
     if spec["network"]:
         options.append("--network=" + spec["network"])
 
-    # By name alone, so that no value shows among the host's processes. The Dockerfile says why
+    # Passed by name, so that no value shows in the process list. The Dockerfile says why
     # the index goes by this name; it is always set, or Docker's own settings could fill it in.
     variables = {"ftp_proxy": os.environ.get(INDEX, "")}
     if os.environ.get(PROXY):
@@ -56,14 +59,14 @@ def build(spec: Dict[str, Any], options: List[str]) -> None:
     docker(["build", "--force-rm", "--tag", spec["tag"], *options, CONTEXT], variables)
 
 
-def inspect(reference: str) -> Optional[Dict[str, Any]]:
+def inspect(reference: str) -> Optional[Json]:
     argv = ["docker", "image", "inspect", reference]
     done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     return None if done.returncode else dict(json.loads(done.stdout.decode())[0])
 
 
 def registry_digest(reference: str) -> str:
-    """Empty for an image that never came from a registry."""
+    """The image's digest, or "" if it never came from a registry."""
     name, _, locked = reference.partition("@")
     repository = re.sub(r":[^/]*$", "", name)
     known = dict(entry.split("@") for entry in (inspect(reference) or {}).get("RepoDigests") or ())
@@ -81,7 +84,7 @@ def credentials() -> List[str]:
 
 
 def docker(arguments: List[str], variables: Dict[str, str]) -> None:
-    """Run it, pass on its output without the credentials, and end this job if it fails."""
+    """Run Docker, pass on its output without the credentials, and end this job if it fails."""
     hidden = [secret.encode("utf-8", "surrogateescape") for secret in credentials()]
     with subprocess.Popen(
         ["docker", *arguments],
@@ -98,11 +101,5 @@ def docker(arguments: List[str], variables: Dict[str, str]) -> None:
         sys.exit("docker {} failed".format(arguments[0]))
 
 
-def announce(stage: str) -> None:
-    with open("events.jsonl", "a") as events:
-        events.write(json.dumps({"stage": stage}) + "\n")
-
-
 if __name__ == "__main__":
-    with open("job.json", encoding="utf-8") as job:
-        main(json.load(job))
+    main(read_json("job.json"))

@@ -1,33 +1,31 @@
-"""The steps of a job's life that a client asks for, each in one round trip."""
+"""The operations on jobs that a client can request, each in one round trip."""
 
 import os
 import time
 import zipfile
-from typing import Any, Dict
 
 from builders.onboard import blobs, disk
+from builders.onboard.disk import Json
 from builders.onboard.layout import ACTIVE, TERMINATED, JobFolder, WorkFolder, boot_id
 from builders.onboard.prune import discard, prune
 from builders.onboard.slots import create_lock_folder
 
 SECONDS_TO_CANCEL = 20
 
-Message = Dict[str, Any]
 
-
-def mounts(request: Message) -> Message:
+def mounts(request: Json) -> Json:
     work = WorkFolder(request["root"])
     work.create()
     locks = os.path.abspath(create_lock_folder())
     return {"cache": work.cache, "locks": locks}
 
 
-def prepare(request: Message) -> Message:
+def prepare(request: Json) -> Json:
     """Make the job's folder unless there is one to attach to, or say which blobs it lacks."""
-    where = mounts(request)
+    folders = mounts(request)
     work = WorkFolder(request["root"])
     job = work.job(request["id"])
-    missing = {}  # type: Dict[str, int]
+    missing: Json = {}
     with work.exclusive():
         rebooted = job.status(log_bytes=0)["rebooted"]
         if _needs_new_folder(job, request["fresh"]):
@@ -35,28 +33,28 @@ def prepare(request: Message) -> Message:
             if missing:
                 prune(work, request["cache_bytes"])
             else:
-                _assemble(work, job, request, where)
+                _assemble(work, job, request, folders)
         elif os.path.exists(job.collected):
             os.unlink(job.collected)
-        return {"status": job.status(), "missing": missing, "mounts": where, "rebooted": rebooted}
+        return {"status": job.status(), "missing": missing, "mounts": folders, "rebooted": rebooted}
 
 
-def status(request: Message) -> Message:
+def status(request: Json) -> Json:
     work = WorkFolder(request["root"])
     with work.exclusive():
         return work.job(request["id"]).status()
 
 
-def list_all(request: Message) -> Message:
+def list_all(request: Json) -> Json:
     found = [job.status(log_bytes=0) for job in WorkFolder(request["root"]).all_jobs()]
     return {"jobs": [job for job in found if job["state"] != "absent"]}
 
 
-def log(request: Message) -> Message:
+def log(request: Json) -> Json:
     return WorkFolder(request["root"]).job(request["id"]).status(request["max_bytes"])
 
 
-def cancel(request: Message) -> Message:
+def cancel(request: Json) -> Json:
     job = WorkFolder(request["root"]).job(request["id"])
     if job.state() in ("prepared", *ACTIVE):
         disk.touch(job.cancel)
@@ -69,7 +67,7 @@ def cancel(request: Message) -> Message:
     return job.status()
 
 
-def outputs(request: Message) -> Message:
+def outputs(request: Json) -> Json:
     work = WorkFolder(request["root"])
     job = work.job(request["id"])
     with work.exclusive():
@@ -79,7 +77,7 @@ def outputs(request: Message) -> Message:
     return {"status": found, "files": files}
 
 
-def mark_collected(request: Message) -> Message:
+def mark_collected(request: Json) -> Json:
     """Mark an ended job as collected. Pruning deletes it later, when others too are done."""
     work = WorkFolder(request["root"])
     job = work.job(request["id"])
@@ -97,7 +95,7 @@ def _needs_new_folder(job: JobFolder, fresh: bool) -> bool:
     return state in ("absent", "failed", "lost") or (state == "succeeded" and fresh)
 
 
-def _assemble(work: WorkFolder, job: JobFolder, request: Message, where: Message) -> None:
+def _assemble(work: WorkFolder, job: JobFolder, request: Json, folders: Json) -> None:
     draft = JobFolder(disk.unique(os.path.join(work.partial, "job")))
     try:
         os.makedirs(draft.records)
@@ -111,7 +109,9 @@ def _assemble(work: WorkFolder, job: JobFolder, request: Message, where: Message
             disk.link_or_copy(work.blob(file["sha256"]), path)
         disk.write_json(os.path.join(draft.path, "job.json"), request["spec"])
         settings = dict(request["settings"], created=time.time(), boot_id=boot_id())
-        disk.write_json(draft.settings, dict(settings, cache=where["cache"], locks=where["locks"]))
+        disk.write_json(
+            draft.settings, dict(settings, cache=folders["cache"], locks=folders["locks"])
+        )
         discard(work, job.path)
         os.rename(draft.path, job.path)
     finally:

@@ -6,12 +6,13 @@ cache/           for the jobs' own use
 jobs/<id>/       a job; its supervisor's records are in .job/
 """
 
+import json
 import os
 import shutil
-from contextlib import contextmanager
-from typing import Any, Dict, Iterator, List, Optional
+from contextlib import contextmanager, suppress
+from typing import Iterator, List, Optional
 
-from builders.onboard.disk import is_locked, locked, read_json
+from builders.onboard.disk import Json, is_locked, locked, read_json
 from builders.onboard.heartbeat import heartbeat
 
 ACTIVE = ("queued", "running")
@@ -26,6 +27,12 @@ def boot_id() -> Optional[str]:
             return stream.read().strip()
     except OSError:
         return None
+
+
+def announce(stage: str) -> None:
+    """Report a stage, from a job that runs in its folder."""
+    with suppress(OSError), open("events.jsonl", "a") as events:
+        events.write(json.dumps({"stage": stage}) + "\n")
 
 
 class JobFolder:
@@ -45,7 +52,7 @@ class JobFolder:
         self.collected = os.path.join(self.records, "collected")
 
     def state(self) -> str:
-        # In the reverse of the order in which a supervisor writes, so that no moment misleads.
+        # Read in the reverse of the supervisor's order of writing, so that a race cannot mislead.
         progress = read_json(self.progress)
         alive = is_locked(self.alive)
         ending = read_json(self.exit)
@@ -57,7 +64,7 @@ class JobFolder:
             return "prepared"
         return "absent"
 
-    def status(self, log_bytes: int = LOG_TAIL_BYTES) -> Dict[str, Any]:
+    def status(self, log_bytes: int = LOG_TAIL_BYTES) -> Json:
         state = self.state()
         settings = read_json(self.settings) or {}
         progress = read_json(self.progress) or {}
@@ -113,7 +120,7 @@ class WorkFolder:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Keep other clients from replacing or pruning anything for the length of the block."""
+        """Lock the work folder, so that no other client replaces or prunes anything in it."""
         if not os.path.isdir(self.jobs):
             yield
             return

@@ -5,14 +5,13 @@ A build, `engines verify` and a rollout all take the verdict from `is_engine_fau
 
 import os
 import sys
-from typing import Any, Dict, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
 from builders.onboard import command, container, disk
+from builders.onboard.disk import Json
 
 LOAD_SECONDS = 600
 CRASHES = {128 + number for number in (4, 6, 7, 8, 11)}  # SIGILL, ABRT, BUS, FPE and SEGV
-
-Json = Dict[str, Any]
 
 
 class LoadFailure(NamedTuple):
@@ -32,12 +31,12 @@ def is_engine_fault(job: str, exit_code: Optional[int]) -> bool:
 
 
 def judge(request: Json) -> Json:
-    """For the host, which has run the check as a job."""
+    """Give the verdict to a host that has run the check as a job."""
     return {"is_engine_fault": is_engine_fault(request["folder"], request["exit_code"])}
 
 
 def run(job: str, release: str, spec: Json, image: Optional[Json]) -> Optional[LoadFailure]:
-    """For a rollout step: run the check in the new folder `job`, on a file of `release`."""
+    """Check an engine of `release` for a rollout step, in the new folder `job`."""
     os.makedirs(os.path.join(job, "out"))
     os.symlink("../builders", os.path.join(job, "builders"))
     os.symlink(release, os.path.join(job, "in"))

@@ -1,7 +1,7 @@
 """Print raw readings of this machine as one line of JSON. It changes nothing.
 
 The script arrives on standard input, so it stands alone, and it waits for nothing without a
-time-out. Every cached build pays for it: it reads files where it could ask programs.
+time-out. Even a cached build runs it, so for speed it reads files in place of running programs.
 """
 
 import glob
@@ -45,7 +45,7 @@ def in_background(task: Callable[[], Readings]) -> Callable[[], Readings]:
     if child == 0:
         try:
             os.setsid()
-            # A child that is stuck in a driver must not hold the connection open.
+            # A child that is stuck in a driver must not keep the connection open.
             null = os.open(os.devnull, os.O_RDWR)
             for descriptor in (0, 1, 2):
                 os.dup2(null, descriptor)
@@ -69,7 +69,7 @@ def in_background(task: Callable[[], Readings]) -> Callable[[], Readings]:
     return collect
 
 
-def ask(*argv: str) -> str:
+def output_of(*argv: str) -> str:
     done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     if done.returncode:
         raise OSError((done.stderr or done.stdout).decode("utf-8", "replace").strip())
@@ -77,7 +77,7 @@ def ask(*argv: str) -> str:
 
 
 def free_bytes(path: str) -> int:
-    """Of the disk that holds `path`, or would hold it."""
+    """The free space on the disk of `path`, which need not exist yet."""
     path = os.path.abspath(os.path.expanduser(path))
     while not os.path.exists(path):
         path = os.path.dirname(path)
@@ -164,7 +164,7 @@ def docker() -> Readings:
         or os.path.exists("/var/run/docker.sock")
     ):
         return {"error": "The Docker daemon is not running"}
-    info = json.loads(ask("docker", "info", "--format", "{{json .}}"))
+    info = json.loads(output_of("docker", "info", "--format", "{{json .}}"))
     if info.get("ServerErrors"):  # Older clients exit 0 when the daemon is out of reach.
         return {"error": info["ServerErrors"][0]}
     root = info.get("DockerRootDir", "")
@@ -173,7 +173,7 @@ def docker() -> Readings:
         "runtimes": sorted(info.get("Runtimes") or ()),
         # Docker Desktop's folder is inside its virtual machine.
         "free_bytes": free_bytes(root) if os.path.isdir(os.path.dirname(root)) else None,
-        "images": ask("docker", "images", "--format", "{{.Repository}}:{{.Tag}}").split(),
+        "images": output_of("docker", "images", "--format", "{{.Repository}}:{{.Tag}}").split(),
     }
 
 
@@ -181,7 +181,7 @@ def is_building() -> bool:
     return any("\0-m\0builders\0" in read(path) for path in glob.glob("/proc/[0-9]*/cmdline"))
 
 
-def found(*programs: str) -> bool:
+def is_installed(*programs: str) -> bool:
     return any(shutil.which(program) for program in programs)
 
 
@@ -191,11 +191,11 @@ def readings(workdir: str) -> Readings:
     # A Jetson's device tree says all, unless a container hides it.
     if "nvidia,tegra" not in compatible and has_gpu():
         tasks["gpu"] = cuda_device
-    if found("docker"):
+    if is_installed("docker"):
         tasks["docker"] = docker
     nvpmodel = shutil.which("nvpmodel") or shutil.which("/usr/sbin/nvpmodel")
     if nvpmodel:
-        tasks["power"] = lambda: {"text": ask(str(nvpmodel), "-q")}
+        tasks["power"] = lambda: {"text": output_of(str(nvpmodel), "-q")}
     pending = {name: in_background(task) for name, task in tasks.items()}
 
     uname = os.uname()
@@ -220,9 +220,11 @@ def readings(workdir: str) -> Readings:
         "tensorrt": module_version("tensorrt"),
         "tensorrt_rtx": module_version("tensorrt_rtx"),
         "has_numpy": find_spec("numpy") is not None,
-        "has_nvcc": found("nvcc", "/usr/local/cuda/bin/nvcc"),
+        "has_nvcc": is_installed("nvcc", "/usr/local/cuda/bin/nvcc"),
         "has_dla_compiler": bool(glob.glob(DLA_COMPILER)),
-        "has_nvidia_toolkit": found("nvidia-container-runtime-hook", "nvidia-container-toolkit"),
+        "has_nvidia_toolkit": is_installed(
+            "nvidia-container-runtime-hook", "nvidia-container-toolkit"
+        ),
         "memory_kib": dict(re.findall(r"(\w+):\s+(\d+) kB", read("/proc/meminfo"))),
         "free_bytes": free_bytes(workdir),
         "building": is_building(),

@@ -13,15 +13,15 @@ from builders.onboard.layout import ACTIVE, JobFolder, WorkFolder
 GRACE_SECONDS = 600
 # For a job that failed or never started, and that nobody has asked about.
 ABANDONED_SECONDS = 7 * 24 * 3600
-# However small they are, each makes every survey slower.
+# However small they are, each makes every scan slower.
 MAX_OLD_JOBS = 50
 
 Entry = NamedTuple("Entry", [("used", float), ("path", str), ("sizes", Dict[int, int])])
 
 
 def prune(work: WorkFolder, max_bytes: int) -> None:
-    """The caller holds the work folder. Files with several names count once."""
-    entries, needed = _survey(work)
+    """Delete old files; the caller has locked the work folder. Hard links count once."""
+    entries, needed = _scan(work)
     entries = [entry for entry in entries if not entry.sizes.keys() <= needed.keys()]
     sizes = {inode: size for entry in entries for inode, size in entry.sizes.items()}
     names = Counter(inode for entry in entries for inode in entry.sizes if inode not in needed)
@@ -39,19 +39,19 @@ def prune(work: WorkFolder, max_bytes: int) -> None:
 
 
 def discard(work: WorkFolder, path: str) -> None:
-    """Delete by way of a rename, so that nobody sees half a job."""
-    doomed = disk.unique(os.path.join(work.partial, "discarded"))
+    """Rename and then delete, so that nobody sees half a job."""
+    renamed = disk.unique(os.path.join(work.partial, "discarded"))
     with suppress(FileNotFoundError):
-        os.rename(path, doomed)
-        disk.delete(doomed)
+        os.rename(path, renamed)
+        disk.delete(renamed)
 
 
-def _survey(work: WorkFolder) -> Tuple[List[Entry], Dict[int, int]]:
-    """What may go, and the sizes by inode of what must stay."""
+def _scan(work: WorkFolder) -> Tuple[List[Entry], Dict[int, int]]:
+    """Return what may be deleted, and the sizes by inode of what must stay."""
     entries = []
     needed = {}  # type: Dict[int, int]
     for job in work.all_jobs():
-        if _is_finished_with(job):
+        if _is_prunable(job):
             entries.append(Entry(_last_change(job), job.path, _sizes(job.path)))
         else:
             needed.update(_sizes(job.path))
@@ -65,7 +65,7 @@ def _survey(work: WorkFolder) -> Tuple[List[Entry], Dict[int, int]]:
     return entries, needed
 
 
-def _is_finished_with(job: JobFolder) -> bool:
+def _is_prunable(job: JobFolder) -> bool:
     state = job.state()
     if state in ACTIVE:
         return False

@@ -1,4 +1,4 @@
-"""The job that changes a deployment. It needs no client to finish, or to undo, what it began.
+"""The job that changes a deployment. It finishes or undoes its work even if the client is gone.
 
 It reads what to do from job.json and the user's commands from ORCHESTRATE_COMMANDS. Its last line
 of output is the outcome.
@@ -7,6 +7,7 @@ of output is the outcome.
 import errno
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -14,13 +15,15 @@ from contextlib import contextmanager, suppress
 from typing import Iterator, List, Optional, Set
 
 from builders.onboard import disk, release_lease
-from builders.onboard.layout import TERMINATED, JobFolder
-from builders.onboard.release_application import Application, Refusal, announce
-from builders.onboard.release_files import assemble
-from builders.onboard.release_layout import FORMAT, DeploymentFolder, Json, now, sync_folder
+from builders.onboard.disk import Json
+from builders.onboard.layout import TERMINATED, JobFolder, announce
+from builders.onboard.release_application import Application, Refusal
+from builders.onboard.release_layout import FORMAT, RECORD, DeploymentFolder, now, stamp
 
 SECONDS_FOR_LOCK = 600
 MAX_HOLDS = 100
+SPARE_BYTES = 1 << 20
+"""Disk space kept free, so that a switch and a switch back can write their records."""
 
 
 class ReleaseStep:
@@ -44,7 +47,7 @@ class ReleaseStep:
                     self.warnings.append("the application may still be stopped: " + failure)
 
     def install(self) -> None:
-        self._require_as_seen()
+        self._require_same_revision()
         deployment, release = self.deployment, self.change["release"]
         number = max([deployment.state()["last_release"], *map(int, deployment.names())]) + 1
         name, previous = "{:06d}".format(number), deployment.current()
@@ -53,14 +56,14 @@ class ReleaseStep:
             previous = live["previous"]
         record = dict(release, format=FORMAT, created=now(), by=self.spec["by"], previous=previous)
         announce("copying")
-        assemble(deployment, record, self.change["files"])
+        _assemble(deployment, record, self.change["files"])
         self._load(deployment.incoming, None)
         os.rename(deployment.incoming, deployment.folder(name))
-        sync_folder(deployment.releases)
+        disk.sync_path(deployment.releases)
         self._switch(name, last_release=number)
 
     def roll_back(self) -> None:
-        self._require_as_seen()
+        self._require_same_revision()
         name = self.change["to"]
         record = self.deployment.release(name)
         announce("hashing")
@@ -79,11 +82,11 @@ class ReleaseStep:
         if release_lease.await_client():
             self.application.stop()
             self.deployment.note("stopped", self.deployment.current(), self.spec["by"], "to build")
-            release_lease.outlast_builds()
+            release_lease.await_builds()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """The kernel drops the lock with its holder, so a dead one blocks nobody."""
+        """Lock the deployment. The kernel drops the lock if this process dies."""
         os.makedirs(self.deployment.root, exist_ok=True)
         give_up = time.monotonic() + SECONDS_FOR_LOCK
         with open(self.deployment.lock, "a") as lock:
@@ -95,7 +98,7 @@ class ReleaseStep:
                 time.sleep(0.1)
             yield
 
-    def _require_as_seen(self) -> None:
+    def _require_same_revision(self) -> None:
         if self.deployment.state()["revision"] != self.spec["revision"]:
             raise Refusal("overtaken", "another operator changed it in the meantime")
 
@@ -117,7 +120,7 @@ class ReleaseStep:
         self._restart_and_check(pending)
 
     def _recover(self) -> None:
-        """Finish a switch that a power cut or a kill left without a verdict."""
+        """Finish a switch that a power cut or a kill interrupted."""
         pending = self.deployment.state()["pending"]
         if pending and pending["failure"]:
             self._reject(pending)
@@ -139,7 +142,7 @@ class ReleaseStep:
         if pending["action"] == "rollback":
             holds += self._hold(pending["old"], pending["new"], pending["by"], rolled_back=True)
         event = "rolled back" if pending["action"] == "rollback" else "installed"
-        self._close(pending, event, pending["detail"], holds)
+        self._record_outcome(pending, event, pending["detail"], holds)
         self.deployment.prune(self.spec["keep"])
 
     def _reject(self, pending: Json) -> None:
@@ -154,14 +157,16 @@ class ReleaseStep:
         if still_failing and pending["old"]:
             ending += ", where " + still_failing
         holds = self._hold(pending["new"], pending["old"], pending["by"], rolled_back=False)
-        self._close(pending, "failed", pending["failure"], self.deployment.state()["holds"] + holds)
+        self._record_outcome(
+            pending, "failed", pending["failure"], self.deployment.state()["holds"] + holds
+        )
         self._drop_new(pending)
         raise Refusal("rejected", "{}; {}".format(pending["failure"], ending))
 
     def _abandon(self, pending: Json) -> None:
         self.deployment.point_at(pending["old"])
         self.application.restart()
-        self._close(
+        self._record_outcome(
             pending, "abandoned", "the step was cut short", self.deployment.state()["holds"]
         )
         self._drop_new(pending)
@@ -171,27 +176,27 @@ class ReleaseStep:
             self.deployment.discard(pending["new"])
 
     def _hold(self, name: str, other: Optional[str], by: str, rolled_back: bool) -> List[Json]:
-        """A hold names what the release brought, so that no later one slips that in."""
+        """Make a hold. It lists what the release added, so that no later release deploys that."""
         record, before = self.deployment.release(name), self.deployment.release(other)
         if not record:
             return []
         hold = {
             "id": record["id"],
-            "keys": sorted(_each("key", record) - _each("key", before)),
-            "sources": sorted(_each("source", record) - _each("source", before))
+            "keys": sorted(_engine_values("key", record) - _engine_values("key", before)),
+            "sources": sorted(_engine_values("source", record) - _engine_values("source", before))
             if rolled_back
             else [],
             "reason": "was rolled back" if rolled_back else "failed its health check",
         }
         return [dict(hold, by=by, at=now())]
 
-    def _close(self, pending: Json, event: str, detail: str, holds: List[Json]) -> None:
+    def _record_outcome(self, pending: Json, event: str, detail: str, holds: List[Json]) -> None:
         self.deployment.note(event, pending["new"], pending["by"], detail)
         revision = self.deployment.state()["revision"] + 1
         self.deployment.save(pending=None, holds=holds[-MAX_HOLDS:], revision=revision)
 
 
-def _each(field: str, record: Optional[Json]) -> Set[str]:
+def _engine_values(field: str, record: Optional[Json]) -> Set[str]:
     return {engine[field] for engine in record["engines"].values()} if record else set()
 
 
@@ -219,3 +224,38 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+
+
+def _assemble(deployment: DeploymentFolder, record: Json, files: Json) -> None:
+    """Fill `deployment.incoming` with copies. With links, damage would spread between releases."""
+    folder = deployment.incoming
+    disk.delete(folder)
+    needed = sum(file["size"] for file in files.values()) + SPARE_BYTES
+    free = shutil.disk_usage(deployment.root).free
+    if needed > free:
+        problem = "the release needs {:,} bytes, and {} has {:,} free"
+        raise OSError(errno.ENOSPC, problem.format(needed, deployment.root, free))
+    os.makedirs(folder)
+    recorded = {}
+    for name, file in files.items():
+        kept = file["kept"] and os.path.join(deployment.releases, file["kept"])
+        path = os.path.join(folder, name)
+        _copy(kept or os.path.join("in", name), path, file["sha256"])
+        recorded[name] = {"sha256": file["sha256"], "size": file["size"], "stamp": stamp(path)}
+    disk.write_json(os.path.join(folder, RECORD), dict(record, files=recorded))
+    disk.sync_path(folder)
+
+
+def _copy(source: str, destination: str, sha256: str) -> None:
+    shutil.copyfile(source, destination)
+    disk.sync_path(destination)
+    if disk.sha256_of(destination) == sha256:
+        return
+    # A new mtime marks the source as altered, so that it is sent again.
+    with suppress(OSError):
+        os.utime(source)
+    raise Refusal(
+        "failed",
+        "the copy of {} has the wrong hash".format(os.path.basename(destination)),
+        "Run the same command again. If it recurs, check the device's storage.",
+    )

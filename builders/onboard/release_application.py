@@ -1,6 +1,5 @@
-"""The user's application, as a step sees it: its commands, its memory and its TensorRT."""
+"""Stopping, restarting and health-checking the user's application, and load-checking for it."""
 
-import json
 import os
 import re
 import time
@@ -8,7 +7,9 @@ from contextlib import suppress
 from typing import Optional
 
 from builders.onboard import command, load_check
-from builders.onboard.release_layout import DeploymentFolder, Json
+from builders.onboard.disk import Json
+from builders.onboard.layout import announce
+from builders.onboard.release_layout import DeploymentFolder
 
 SECONDS_BETWEEN_HEALTH_CHECKS = 1
 
@@ -21,11 +22,6 @@ class Refusal(Exception):
         self.status, self.reason, self.remedy = status, reason, remedy
 
 
-def announce(stage: str) -> None:
-    with suppress(OSError), open("events.jsonl", "a") as events:
-        events.write(json.dumps({"stage": stage}) + "\n")
-
-
 class Application:
     """Methods that return text return what went wrong, or None."""
 
@@ -34,7 +30,7 @@ class Application:
         self._spec = spec
 
     def stop(self) -> None:
-        # On record first, so that the next step starts it again if the power fails now.
+        # Record it first, so that the next step starts it again if the power fails now.
         self._deployment.save(stopped=True)
         announce("stopping the application")
         failure = self._shell("stop")
@@ -50,7 +46,7 @@ class Application:
         return failure
 
     def check_health(self) -> Optional[str]:
-        """An application needs a while to come up, so it is asked until `health_wait` is over."""
+        """Retry until `health_wait` is over, since an application needs time to start."""
         announce("checking health")
         give_up = time.monotonic() + self._spec["health_wait"]
         while True:
@@ -60,7 +56,7 @@ class Application:
             time.sleep(SECONDS_BETWEEN_HEALTH_CHECKS)
 
     def load(self, folder: str) -> None:
-        """Load each engine as the application would, stopping that first if memory is short."""
+        """Load each engine as the application would. If memory is short, stop it first."""
         checks = self._spec["change"]["load_checks"]
         needed = checks["memory_mib"]
         if _free_memory_mib() < needed and self._spec["stop"]:

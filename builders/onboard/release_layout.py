@@ -4,7 +4,7 @@ current            a link to the live release
 releases/000007/   engines, their manifests and plugins, and release.json
 state.json         holds, and what a step had begun when it was cut short
 history.jsonl      who changed what, and when
-lock               held by the step at work
+lock               locked by the step that is running
 """
 
 import errno
@@ -13,16 +13,15 @@ import os
 import re
 import time
 from contextlib import suppress
-from typing import Any, Dict, List, Optional
+from typing import Any, List, Optional
 
 from builders.onboard import disk
+from builders.onboard.disk import Json
 
 FORMAT = 1
 RECORD = "release.json"
 MAX_HISTORY = 1000
 _ENGINE_KEYS = {"key", "source", "plugins", "dla_core"}
-
-Json = Dict[str, Any]
 
 
 def now() -> str:
@@ -30,17 +29,9 @@ def now() -> str:
 
 
 def stamp(path: str) -> List[int]:
-    """Size and mtime can be put back after a change; ctime and the inode cannot."""
+    """Identify a file's state. Its size and mtime can be forged, but not its ctime or inode."""
     found = os.stat(path)
     return [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
-
-
-def sync_folder(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class DeploymentFolder:
@@ -77,12 +68,12 @@ class DeploymentFolder:
             disk.delete(draft)
             os.symlink(os.path.join("releases", name), draft)
             os.replace(draft, self.link)
-        sync_folder(self.root)
+        disk.sync_path(self.root)
 
     def release(self, name: Optional[str]) -> Optional[Json]:
         """A release's record, or None if it is missing or damaged."""
         record = disk.read_json(os.path.join(self.folder(name), RECORD)) if name else None
-        return record if _is_whole(record) else None
+        return record if _is_intact(record) else None
 
     def altered(self, name: str, rehash: bool) -> List[str]:
         """The files that differ from the record. Only touched ones are read, unless `rehash`."""
@@ -137,7 +128,7 @@ class DeploymentFolder:
             self.discard(name)
 
     def discard(self, name: str) -> None:
-        """By way of a rename, so that nobody sees half a release."""
+        """Delete a release. It is renamed first, so that nobody sees half of it."""
         disk.delete(self.incoming)
         with suppress(FileNotFoundError):
             os.rename(self.folder(name), self.incoming)
@@ -152,10 +143,10 @@ class DeploymentFolder:
             os.replace(draft, path)
         finally:
             disk.delete(draft)
-        sync_folder(self.root)
+        disk.sync_path(self.root)
 
 
-def _is_whole(record: Any) -> bool:
+def _is_intact(record: Any) -> bool:
     """Whether a release's record has all that a step reads from it."""
     try:
         return (
@@ -173,7 +164,6 @@ def _matches(path: str, facts: Json, rehash: bool) -> bool:
             return True
         if not os.path.isfile(path) or os.path.getsize(path) != facts["size"]:
             return False
-        with open(path, "rb") as stream:
-            return bool(disk.hash_rest(stream).hexdigest() == facts["sha256"])
+        return bool(disk.sha256_of(path) == facts["sha256"])
     except OSError:
         return False

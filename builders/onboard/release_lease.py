@@ -1,4 +1,4 @@
-"""Keeping an application stopped for a build, and no longer than someone needs it to be."""
+"""A lease that keeps an application stopped only while a client or a build needs that."""
 
 import os
 import select
@@ -6,9 +6,9 @@ import sys
 import time
 
 from builders.onboard import disk
+from builders.onboard.disk import Json
 from builders.onboard.heartbeat import heartbeat
 from builders.onboard.layout import ACTIVE, JobFolder, WorkFolder
-from builders.onboard.release_layout import Json
 
 LEASE, STOPPED = "lease", "stopped"
 SECONDS_OF_SILENCE = 60
@@ -35,14 +35,14 @@ def await_stop(request: Json) -> Json:
 
 
 def await_client() -> bool:
-    """In the job: whether a client takes the lease."""
+    """In the job: wait for a client to take the lease, and return whether one did."""
     give_up = time.monotonic() + SECONDS_OF_SILENCE
     while not disk.is_locked(LEASE) and time.monotonic() < give_up:
         time.sleep(POLL_SECONDS)
     return disk.is_locked(LEASE)
 
 
-def outlast_builds() -> None:
+def await_builds() -> None:
     """In the job: wait for the client, and for any build that it leaves behind."""
     disk.touch(STOPPED)
     work = WorkFolder(os.path.abspath(os.path.join(os.pardir, os.pardir)))

@@ -1,12 +1,13 @@
-"""Says what a device's deployments hold. It changes nothing, and waits for no lock."""
+"""Reports the state of a device's deployments. It changes nothing, and waits for no lock."""
 
 import os
 from contextlib import suppress
-from typing import Dict, Optional
+from typing import Dict
 
 from builders.onboard import disk
+from builders.onboard.disk import Json
 from builders.onboard.heartbeat import heartbeat
-from builders.onboard.release_layout import FORMAT, DeploymentFolder, Json
+from builders.onboard.release_layout import FORMAT, DeploymentFolder
 
 SHOWN_HISTORY = 10
 MAX_MANIFEST_BYTES = 2 << 20
@@ -38,27 +39,23 @@ def _survey(deployment: DeploymentFolder, rehash: bool) -> Json:
         root=deployment.root,
         current=current,
         releases=releases,
-        manifests=_manifests(deployment, releases.get(current or "")),
+        manifests=_manifests(deployment, releases[current]) if current in releases else {},
         history=deployment.history()[-SHOWN_HISTORY:],
         busy=disk.is_locked(deployment.lock),
-        foreign=_is_foreign(deployment),
+        # If `current` is the user's own file or link, it must not be replaced.
+        foreign=os.path.exists(deployment.link) and deployment.current() is None,
         writable=_is_writable(deployment.root),
     )
 
 
-def _manifests(deployment: DeploymentFolder, release: Optional[Json]) -> Dict[str, str]:
+def _manifests(deployment: DeploymentFolder, release: Json) -> Dict[str, str]:
     texts = {}
-    for file in release["engines"] if release else ():
-        if release and file + ".json" not in release["altered"]:
+    for file in release["engines"]:
+        if file + ".json" not in release["altered"]:
             path = os.path.join(deployment.folder(release["name"]), file + ".json")
             with suppress(OSError), open(path, encoding="utf-8", errors="replace") as stream:
                 texts[file] = stream.read(MAX_MANIFEST_BYTES)
     return texts
-
-
-def _is_foreign(deployment: DeploymentFolder) -> bool:
-    """Whether `current` is something of the user's own, which must not be replaced."""
-    return os.path.exists(deployment.link) and deployment.current() is None
 
 
 def _is_writable(path: str) -> bool:

@@ -9,7 +9,7 @@ from builders.onboard.disk import try_lock
 
 
 def create_lock_folder() -> str:
-    """The folder of the locks. Every user must come to the same one, root included."""
+    """Create and return the lock folder, which must be the same for all users, root included."""
     folder = os.environ.get("ORCHESTRATE_LOCKS")
     if not folder:
         usable = os.path.isdir("/run/lock") and os.stat("/run/lock").st_mode & stat.S_IWOTH
@@ -21,7 +21,7 @@ def create_lock_folder() -> str:
 
 
 def take_slot(folder: str, slots: int) -> Optional[int]:
-    """A descriptor that holds a slot until it is closed, or None if all are taken."""
+    """Lock a slot until the returned descriptor is closed. Return None if all are taken."""
     for number in range(slots):
         path = os.path.join(folder, "slot-{}".format(number))
         # fs.protected_regular refuses O_CREAT on another user's file in a sticky folder, so

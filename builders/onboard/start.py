@@ -1,16 +1,17 @@
-"""Starts a job's supervisor on the host itself, beyond the reach of the session's end."""
+"""Starts a job's supervisor on the host itself, detached so that it outlives the SSH session."""
 
 import os
 import subprocess
 import time
-from typing import Any, Dict
+from typing import Dict
 
+from builders.onboard.disk import Json
 from builders.onboard.layout import JobFolder
 
 SECONDS_TO_START = 20
 
 
-def main(request: Dict[str, Any]) -> Dict[str, Any]:
+def main(request: Json) -> Json:
     job = JobFolder(request["folder"])
     try:
         with open(job.log, "ab") as log:

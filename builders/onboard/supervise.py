@@ -1,6 +1,6 @@
 """Runs the job in the current folder and records how it ended, under either runner.
 
-The job is alive exactly as long as this process holds its lock, so its state can be read from the
+The job is alive exactly as long as this process keeps its lock, so its state can be read from the
 folder alone, with no process id to go stale and no runner to ask.
 """
 
@@ -11,9 +11,9 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from typing import IO, Any, Dict
+from typing import IO
 
-from builders.onboard.disk import locked, read_json, try_lock, write_json
+from builders.onboard.disk import Json, locked, read_json, sync_path, try_lock, write_json
 from builders.onboard.layout import TERMINATED, JobFolder, boot_id
 from builders.onboard.slots import take_slot
 
@@ -33,19 +33,19 @@ def supervise(job: JobFolder) -> int:
             except OSError as error:
                 log.write("{}\n".format(error).encode("utf-8", "replace"))
                 code = CANNOT_RUN
-            _sync_outputs(job)
+            # After a power cut, a job that is recorded as ended must have complete outputs.
+            for path in job.outputs():
+                sync_path(path)
             write_json(job.exit, {"code": code})
             return code
 
 
-def _run(job: JobFolder, settings: Dict[str, Any], log: IO[bytes]) -> int:
+def _run(job: JobFolder, settings: Json, log: IO[bytes]) -> int:
     # The slot's descriptor stays open until this process ends.
-    if settings["slots"] and take_slot(settings["locks"], settings["slots"]) is None:
+    slots, locks = settings["slots"], settings["locks"]
+    if slots and take_slot(locks, slots) is None:
         write_json(job.progress, {"state": "queued", "boot_id": boot_id()})
-        while (
-            not os.path.exists(job.cancel)
-            and take_slot(settings["locks"], settings["slots"]) is None
-        ):
+        while not os.path.exists(job.cancel) and take_slot(locks, slots) is None:
             time.sleep(POLL_SECONDS)
     if os.path.exists(job.cancel):
         return TERMINATED
@@ -71,7 +71,7 @@ def _run(job: JobFolder, settings: Dict[str, Any], log: IO[bytes]) -> int:
 
 
 def _die_with_supervisor() -> None:
-    """Or a job on record as lost would go on using the GPU, outside any slot."""
+    """Keep a job that is recorded as lost from going on using the GPU without a slot."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -81,13 +81,6 @@ def _stop(command: "subprocess.Popen[bytes]") -> None:
         with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
             os.killpg(command.pid, request)
             command.wait(SECONDS_TO_STOP)
-
-
-def _sync_outputs(job: JobFolder) -> None:
-    """After a power cut, a job that is on record as ended must have its outputs whole."""
-    for path in job.outputs():
-        with open(path, "rb") as stream:
-            os.fsync(stream.fileno())
 
 
 if __name__ == "__main__":

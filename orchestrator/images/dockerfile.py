@@ -18,7 +18,7 @@ _ADDRESS = re.compile(
 
 
 def render(recipe: Recipe, settings: ImageSettings) -> str:
-    """The Dockerfile. Of the user's text, only checked names reach it."""
+    """Render the Dockerfile. Only validated names from the user's settings reach it."""
     import jinja2
 
     index = checked_address(settings, "index_url")
@@ -39,7 +39,7 @@ def render(recipe: Recipe, settings: ImageSettings) -> str:
 
 
 def checked_address(settings: ImageSettings, key: str) -> SplitResult | None:
-    """The setting `index_url` or `proxy`. It may hold a password, so no message repeats it."""
+    """The setting `index_url` or `proxy`. It may contain a password, so no message repeats it."""
     if not (address := getattr(settings, key)):
         return None
     if not _ADDRESS.fullmatch(address):

@@ -1,4 +1,4 @@
-"""An image of the catalogue as one host's settings make it, and the tag that names its content."""
+"""A recipe is an image of the catalogue with one host's settings. Its tag is a content hash."""
 
 import re
 from collections.abc import Collection
@@ -23,11 +23,11 @@ _WHEEL_NAME = re.compile(r"\w[\w.+!-]*\.whl", re.ASCII)
 
 
 class ImageFacts(Record):
-    """An image as a host holds it."""
+    """An image on a host."""
 
     reference: str
     digest: str
-    """The registry's if it was pulled, else the image's id."""
+    """The registry's digest if it was pulled, else the image's id."""
     base: str | None = None
     base_digest: str | None = None
     """What `[images.digests]` locks. A base that never came from a registry has none."""
@@ -61,17 +61,17 @@ class Recipe:
     def tag(self) -> str:
         return f"{REPOSITORY}:{self.image.name}-{digest_of(self.ingredients())[:12]}"
 
-    def disk_needed_mib(self, held: Collection[str]) -> int:
-        """What the image still takes on a Docker host that already holds the references `held`."""
-        if self.tag in held:
+    def disk_needed_mib(self, present: Collection[str]) -> int:
+        """The disk space that the image needs on a host that has the images `present`."""
+        if self.tag in present:
             return 0
-        if self.base.partition("@")[0] in held:
+        if self.base.partition("@")[0] in present:
             return ADDED_LAYERS_MIB
         return round(self.image.disk_gib * 1024)
 
 
 def checked_reference(reference: str) -> str:
-    """`reference`, once it is known to be an image's name and nothing more."""
+    """Return `reference` if it is an image's name and nothing more."""
     if not _REFERENCE.fullmatch(reference):
         # Whatever stands before an @ may be a password.
         shown = re.sub(r"(?s).*@(?!sha256:)", "...@", reference)

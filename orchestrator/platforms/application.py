@@ -8,20 +8,18 @@ from orchestrator.images.catalogue import RTX_PREFIX, images_for, tensorrt_in
 from orchestrator.platforms.facts import Facts, Fingerprint, Target
 from orchestrator.values import parse_version
 
-PORTABLE_DEVICE = "any RTX GPU"
-
 
 @dataclass(frozen=True)
 class ApplicationTensorRT:
     tensorrt: str
     source: str
-    """How that is known, as the end of a sentence."""
-    binding: bool = True
+    """Where the version comes from, worded as the end of a sentence."""
+    required: bool = True
     """False for a TensorRT that merely happens to be installed, which a flag may overrule."""
 
 
 def application_of(target: Target) -> ApplicationTensorRT | None:
-    """What is declared, else what the machine has; `None` if nothing says."""
+    """The declared TensorRT, else the machine's own; `None` if there is neither."""
     host, facts = target.host, target.facts
     if host.tensorrt:
         if not re.fullmatch(rf"({RTX_PREFIX})?\d{{1,3}}(\.\d{{1,4}}){{2,3}}", host.tensorrt):
@@ -40,7 +38,7 @@ def application_of(target: Target) -> ApplicationTensorRT | None:
             how_to_declare(target),
         )
     if facts.tensorrt:
-        return ApplicationTensorRT(facts.tensorrt, f"as installed on {target.name}", binding=False)
+        return ApplicationTensorRT(facts.tensorrt, f"as installed on {target.name}", required=False)
     return None
 
 
@@ -69,7 +67,7 @@ def same_version(one: str, other: str) -> bool:
 
 
 def fingerprint_of(facts: Facts, tensorrt: str) -> Fingerprint:
-    """A device with some TensorRT. Whether that comes from an image makes no difference."""
+    """The fingerprint of a device with this TensorRT, whether native or from an image."""
     if facts.fingerprint and facts.tensorrt and same_version(facts.tensorrt, tensorrt):
         return facts.fingerprint
     if not tensorrt.startswith(RTX_PREFIX):
@@ -82,10 +80,6 @@ def fingerprint_of(facts: Facts, tensorrt: str) -> Fingerprint:
         tensorrt=tensorrt,
         l4t=facts.l4t,
     )
-
-
-def portable_fingerprint(tensorrt: str) -> Fingerprint:
-    return Fingerprint(device=PORTABLE_DEVICE, compute_capability="any", tensorrt=tensorrt)
 
 
 def product_name(tensorrt: str) -> str:

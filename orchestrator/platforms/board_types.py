@@ -24,7 +24,7 @@ class BoardType:
 
     @classmethod
     def parse(cls, text: str) -> "BoardType | None":
-        """`None` unless `text` starts with a board's name."""
+        """Parse `text`, or return `None` unless it starts with a board's name."""
         if not (board := boards().get(re.split("[@+]", text)[0])):
             return None
         if not (form := _FORM.fullmatch(text)):
@@ -43,18 +43,18 @@ class BoardType:
         )
 
     def one_per_fingerprint(self, targets: Sequence[Target]) -> list[Target]:
-        """The first of each kind, renamed for its board and JetPack, and no two named alike."""
-        kinds: dict[str, Target] = {}
+        """Keep the first target of each fingerprint, named uniquely by board and JetPack."""
+        distinct: dict[str, Target] = {}
         for target in targets:
-            kinds.setdefault(_kind(target), target)
-        short = Counter(_short_name(target.facts) for target in kinds.values())
-        long = Counter(_long_name(target.facts) for target in kinds.values())
+            distinct.setdefault(_fingerprint_id(target), target)
+        short = Counter(_short_name(target.facts) for target in distinct.values())
+        long = Counter(_long_name(target.facts) for target in distinct.values())
         renamed = []
-        for kind, target in kinds.items():
+        for fingerprint, target in distinct.items():
             name = _short_name(target.facts)
             if short[name] > 1 or self.module:
                 name = _long_name(target.facts)
-                name += f"+{kind[:6]}" if long[name] > 1 else ""
+                name += f"+{fingerprint[:6]}" if long[name] > 1 else ""
             renamed.append(target.model_copy(update={"name": name}))
         return sorted(renamed, key=lambda target: target.name)
 
@@ -71,8 +71,8 @@ class BoardType:
         return Target(name=name, host=host, facts=facts, assumed=True, notes=(note,))
 
     def no_host(self, others: Sequence[Target]) -> Blocked:
-        """Why nothing can be built, given the boards of this type that are known."""
-        self.board.releases(self.series)  # A JetPack that the board never had is a typo.
+        """The error for a type that no host matches. `others` are hosts with the same board."""
+        self.board.jetpack_versions(self.series)  # A JetPack that the board never had is a typo.
         known = ", ".join(f"{other.name} is {_long_name(other.facts)}" for other in others)
         return Blocked(
             f"No host is a {self.text}{f' ({known})' if known else ''}, "
@@ -82,10 +82,10 @@ class BoardType:
         )
 
 
-def _kind(target: Target) -> str:
+def _fingerprint_id(target: Target) -> str:
     try:
         return runtime_fingerprint(target).id
-    except Blocked:  # It stands alone, so that planning for it gives the reason.
+    except Blocked:  # Give it a group of its own, so that planning for it gives the reason.
         return digest_of(target.host.name)
 
 

@@ -1,4 +1,4 @@
-"""The tables of Jetson boards and JetPack releases."""
+"""The tables of Jetson boards and JetPack versions."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -44,25 +44,25 @@ class Board(Setting):
             raise InputError(f"The {self.title} has no module {part!r}.", suggest(part, modules))
         return modules[part]
 
-    def releases(self, series: str | None = None) -> list[JetPack]:
+    def jetpack_versions(self, series: str | None = None) -> list[JetPack]:
         """The JetPacks that run on it, oldest first: all, or those of a series such as `5.1`."""
         first, last = map(parse_version, self.jetpacks)
         known = [
-            release
-            for release in jetpacks()
-            if first <= (version := parse_version(release.name))
+            jetpack
+            for jetpack in jetpacks()
+            if first <= (version := parse_version(jetpack.name))
             and version[: len(last)] <= last
-            and release.name not in self.skips
+            and jetpack.name not in self.skips
         ]
-        if chosen := [release for release in known if in_series(release.name, series)]:
+        if chosen := [jetpack for jetpack in known if in_series(jetpack.name, series)]:
             return chosen
-        names = dict.fromkeys("{}.{}".format(*parse_version(release.name)) for release in known)
+        names = dict.fromkeys("{}.{}".format(*parse_version(jetpack.name)) for jetpack in known)
         raise InputError(
             f"The {self.title} has no JetPack {series}.", f"Choose from: {', '.join(names)}."
         )
 
     def facts(self, module: Module | None) -> Facts:
-        """What follows from being this board, whatever is installed on it."""
+        """The board's hardware facts, whatever is installed on it."""
         own_cores = module.dla_cores if module else None
         return Facts(
             architecture="aarch64",
@@ -93,12 +93,12 @@ def board_named(name: str) -> Board:
 
 
 def jetpack_of(l4t: str) -> JetPack | None:
-    """The release that an L4T version belongs to; `None` for one that the table lacks."""
+    """The JetPack that an L4T version belongs to; `None` for one that the table lacks."""
     version = parse_version(l4t)
-    for release in reversed(jetpacks()):
-        first = parse_version(release.l4t)
+    for jetpack in reversed(jetpacks()):
+        first = parse_version(jetpack.l4t)
         if first[:2] == version[:2] and first <= (*version, 0):
-            return release
+            return jetpack
     return None
 
 
@@ -111,10 +111,10 @@ def in_series(jetpack: str | None, series: str | None) -> bool:
 
 
 def identify(compatible: Sequence[str], declared: str | None = None) -> Facts | None:
-    """What a device tree's `compatible` says of the hardware; `None` if it is no Jetson's.
+    """Identify a Jetson from its device tree's `compatible`; `None` for any other machine.
 
     The model name is no guide: an Orin NX on an Orin Nano's carrier takes the carrier's. A custom
-    carrier may name only the SoC, and then the user's word is taken for the board.
+    carrier may name only the SoC, and then the declared board is trusted.
     """
     words = [word for entry in compatible for word in entry.removeprefix("nvidia,").split("+")]
     candidates = [board for board in boards().values() if board.soc in words]
@@ -135,17 +135,17 @@ def assumed_facts(name: str, series: str | None = None, part: str | None = None)
     """A board as it comes from NVIDIA, with its last JetPack, or the last of a series."""
     board = board_named(name)
     module = board.module(part) if part else board.modules[0]
-    release = board.releases(series)[-1]
+    jetpack = board.jetpack_versions(series)[-1]
     docker = DockerFacts(runtimes=("nvidia", "runc"), has_nvidia_toolkit=True)
     return board.facts(module).model_copy(
         update={
-            "jetpack": release.name,
-            **release.model_dump(include={"l4t", "python", "cuda", "cudnn", "tensorrt"}),
+            "jetpack": jetpack.name,
+            **jetpack.model_dump(include={"l4t", "python", "cuda", "cudnn", "tensorrt"}),
             "has_bindings": True,
             "has_numpy": True,
             "has_nvcc": True,
             "has_dla_compiler": board.dla_cores > 0,
             "memory_mib": module.memory_gib * 1024,
-            "docker": docker if release.ships_docker else None,
+            "docker": docker if jetpack.ships_docker else None,
         }
     )

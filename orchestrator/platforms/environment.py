@@ -1,4 +1,4 @@
-"""Which TensorRT a build uses and how it is started. Pure, and never a substitute."""
+"""Choosing a build's TensorRT and runner. A version that is asked for is never substituted."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,6 @@ from orchestrator.platforms.application import (
     application_of,
     fingerprint_of,
     how_to_declare,
-    portable_fingerprint,
     product_name,
     same_version,
 )
@@ -33,13 +32,12 @@ def choose_environment(
     target: Target, options: Options, default_generation: Generation
 ) -> Environment:
     """Where to build for `target`. `default_generation` is the model's."""
-    chooser = _Chooser(target, options)
+    chooser = _InstallationChooser(target, options)
     if not chooser.portable:
         require_gpu(target)
     installation, why = chooser.choose(default_generation)
-    reason = (
-        f"{product_name(installation.tensorrt)}, {why}; {chooser.explain_runner(installation)}."
-    )
+    how = chooser.explain_runner(installation)
+    reason = f"{product_name(installation.tensorrt)}, {why}; {how}."
     return _environment(target, installation, reason, has_gpu=not chooser.portable)
 
 
@@ -50,7 +48,7 @@ def runtime_fingerprint(target: Target) -> Fingerprint:
     require_gpu(target)
     if application := application_of(target):
         return fingerprint_of(target.facts, application.tensorrt)
-    installations = _Chooser(target, Options()).usable_installations()
+    installations = _InstallationChooser(target, Options()).usable_installations()
     if {installation.generation for installation in installations} != {"rtx"}:
         raise Blocked(
             f"It is not known which TensorRT the application on {target.name} uses.",
@@ -65,9 +63,8 @@ def application_environment(target: Target) -> Environment:
     if image := target.host.app_image:
         if obstacle := docker_obstacle(target, needs_gpu=True):
             raise obstacle
-        return _environment(
-            target, Installation(tensorrt, image), f"The application runs in {image}."
-        )
+        reason = f"The application runs in {image}."
+        return _environment(target, Installation(tensorrt, image), reason)
     for installation in native_installations(target.facts):
         if same_version(installation.tensorrt, tensorrt):
             return _environment(target, installation, "The application runs on the machine itself.")
@@ -86,16 +83,12 @@ def uff_environment(target: Target) -> Environment:
         raise Blocked(f"NVIDIA's UFF converter needs x86, which {target.name} is not.", remedy)
     if obstacle := docker_obstacle(target, needs_gpu=False):
         raise Blocked(f"The UFF converter comes only in an image. {obstacle.cause}", remedy)
-    installation = next(
-        installation
-        for installation in image_installations(target.facts)
-        if installation.image == image
-    )
+    installation = next(each for each in image_installations(target.facts) if each.image == image)
     return _environment(target, installation, "TensorFlow 1.12 and UFF, in Docker.", has_gpu=False)
 
 
 @dataclass(frozen=True)
-class _Chooser:
+class _InstallationChooser:
     target: Target
     options: Options
 
@@ -108,7 +101,7 @@ class _Chooser:
 
     @property
     def runner(self) -> RunnerName | None:
-        """The runner that is settled beforehand, if any."""
+        """The runner that the options or the host demand, if any."""
         if self.options.image and self.options.runner == "native":
             raise InputError("--image needs the docker runner.", "Leave out --runner native.")
         asked = "docker" if self.options.image else self.options.runner or self.target.host.runner
@@ -127,25 +120,17 @@ class _Chooser:
             return self._choose_version(application), application.source
         if asked := self.options.generation:
             return self._choose_generation(asked), "as asked"
+        if image := self.options.image:
+            return self._best_usable(self._installations(), image), "as in the given image"
         usable = self.usable_installations()
-        if self.options.image:
-            return self._first_fit(
-                self._installations(), self.options.image
-            ), "as in the given image"
-        if defaults := [
-            installation for installation in usable if installation.generation == default
-        ]:
+        if defaults := [each for each in usable if each.generation == default]:
             return defaults[-1], "the model's default"
-        if full := [installation for installation in usable if installation.generation != "rtx"]:
+        if full := [each for each in usable if each.generation != "rtx"]:
             return full[-1], f"the newest for this GPU and driver, which {default} does not suit"
-        return self._first_fit(self._installations(), "any TensorRT"), "the only one at hand"
+        return self._best_usable(self._installations(), "any TensorRT"), "the only one at hand"
 
     def usable_installations(self) -> list[Installation]:
-        return [
-            installation
-            for installation in self._installations()
-            if not self._gpu_obstacle(installation)
-        ]
+        return [each for each in self._installations() if not self._gpu_obstacle(each)]
 
     def explain_runner(self, installation: Installation) -> str:
         if isinstance(installation.image, str):
@@ -159,21 +144,18 @@ class _Chooser:
         return "run natively, as no image has this version for the target"
 
     def _application(self) -> ApplicationTensorRT | None:
-        """The application's TensorRT, unless a flag may and does overrule it."""
+        """The application's TensorRT, or `None` if there is none or a flag overrules it."""
         if not (application := application_of(self.target)):
             return None
         generation, image = self.options.generation, self.options.image
+        in_image = tensorrt_in(image) if image else None
         if generation and generation != generation_of(application.tensorrt):
             flag, other = "--generation", str(generation)
-        elif (
-            image
-            and (found := tensorrt_in(image))
-            and not same_version(found, application.tensorrt)
-        ):
-            flag, other = "--image", f"{image}, which holds {product_name(found)},"
+        elif in_image and not same_version(in_image, application.tensorrt):
+            flag, other = "--image", f"{image}, which holds {product_name(in_image)},"
         else:
             return application
-        if not application.binding:
+        if not application.required:
             return None
         raise Blocked(
             f"The application on {self.target.name} uses {product_name(application.tensorrt)}, "
@@ -190,32 +172,24 @@ class _Chooser:
         return self._choose_generation("rtx")
 
     def _choose_generation(self, generation: Generation) -> Installation:
-        installations = [
-            installation
-            for installation in self._installations()
-            if installation.generation == generation
-        ]
-        return self._first_fit(installations, "TensorRT-RTX" if generation == "rtx" else generation)
+        matching = [each for each in self._installations() if each.generation == generation]
+        return self._best_usable(matching, "TensorRT-RTX" if generation == "rtx" else generation)
 
     def _choose_version(self, application: ApplicationTensorRT) -> Installation:
         version = application.tensorrt
-        installations = [
-            installation
-            for installation in self._installations(version)
-            if same_version(installation.tensorrt, version)
-        ]
-        return self._first_fit(installations, f"{product_name(version)}, {application.source}")
+        offered = self._installations(version)
+        matching = [each for each in offered if same_version(each.tensorrt, version)]
+        return self._best_usable(matching, f"{product_name(version)}, {application.source}")
 
     def _installations(self, expected: str | None = None) -> list[Installation]:
-        """What the allowed runners offer, the most preferred last."""
+        """The installations that the allowed runners have, the most preferred last."""
         if self.options.image:
             return [self._users_image(self.options.image, expected)]
         facts = self.target.facts
         native = [] if self.runner == "docker" else native_installations(facts)
-        docker = (
-            [] if self.runner == "native" or self.docker_obstacle else image_installations(facts)
-        )
-        return native + docker
+        if self.runner == "native" or self.docker_obstacle:
+            return native
+        return native + image_installations(facts)
 
     def _users_image(self, image: str, expected: str | None) -> Installation:
         if self.options.generation == "rtx" or self.portable:
@@ -229,7 +203,7 @@ class _Chooser:
     def _gpu_obstacle(self, installation: Installation) -> str | None:
         return None if self.portable else gpu_obstacle(installation, self.target.facts)
 
-    def _first_fit(self, installations: list[Installation], wanted: str) -> Installation:
+    def _best_usable(self, installations: list[Installation], wanted: str) -> Installation:
         if not installations:
             raise self._none_found(wanted)
         for installation in reversed(installations):
@@ -248,9 +222,7 @@ class _Chooser:
             causes.append(obstacle.cause)
             remedies.append(obstacle.remedy or "")
         if self.runner != "docker":
-            own = " and ".join(
-                product_name(installation.tensorrt) for installation in native_installations(facts)
-            )
+            own = " and ".join(product_name(each.tensorrt) for each in native_installations(facts))
             causes.append(f"Its Python has {own or 'no TensorRT bindings'}.")
             package = "sudo apt-get install python3-libnvinfer" if facts.l4t else None
             remedies.append(f"For the native runner, {package or 'install those bindings there'}.")
@@ -279,15 +251,14 @@ def _environment(
         tag = checked_reference(installation.image)
         recipe = {"base": tag}
     version = installation.tensorrt.removeprefix(RTX_PREFIX)
+    portable = Fingerprint(
+        device="any RTX GPU", compute_capability="any", tensorrt=installation.tensorrt
+    )
     return Environment(
         runner="docker" if installation.image else "native",
         generation=capabilities_of(version, rtx=installation.generation == "rtx").generation,
         tensorrt=version,
-        fingerprint=(
-            fingerprint_of(facts, installation.tensorrt)
-            if has_gpu
-            else portable_fingerprint(installation.tensorrt)
-        ),
+        fingerprint=fingerprint_of(facts, installation.tensorrt) if has_gpu else portable,
         reason=reason,
         has_gpu=has_gpu,
         image=tag,

@@ -1,4 +1,4 @@
-"""What is known about a target, and about the place where its engines are built and run."""
+"""What is known about a target, and about the environment that builds and runs its engines."""
 
 from orchestrator.config.hosts import Host
 from orchestrator.options import Generation, RunnerName
@@ -6,7 +6,7 @@ from orchestrator.values import Record, digest_of
 
 
 class Fingerprint(Record):
-    """What an engine is tied to. Places of one fingerprint can share a build."""
+    """What an engine is tied to. Targets with the same fingerprint can share a build."""
 
     device: str
     """The Jetson module or the GPU's name."""
@@ -30,7 +30,7 @@ class DockerFacts(Record):
     has_nvidia_toolkit: bool = False
     disk_free_mib: int | None = None
     images: tuple[str, ...] = ()
-    """The references that the daemon already holds."""
+    """The references that the daemon already has."""
 
 
 class Facts(Record):

@@ -13,7 +13,7 @@ class _Row(Setting):
     since: str
 
 
-class Architecture(_Row):
+class GpuArchitecture(_Row):
     name: str
     int8: bool
 
@@ -29,7 +29,7 @@ class _DlaRange(_Row):
 
 
 class _Table(Setting):
-    architectures: tuple[Architecture, ...]
+    architectures: tuple[GpuArchitecture, ...]
     tensorrt: tuple[GpuRange, ...]
     rtx: tuple[str, ...]
     dla: tuple[_DlaRange, ...]
@@ -51,7 +51,7 @@ def _row_for(version: str, rows: Sequence[RowT]) -> RowT:
     return next((row for row in reversed(rows) if _padded(row.since) <= _padded(version)), rows[0])
 
 
-def architecture_of(compute_capability: str) -> Architecture:
+def architecture_of(compute_capability: str) -> GpuArchitecture:
     return _row_for(compute_capability, _table().architectures)
 
 

@@ -1,4 +1,4 @@
-"""What a target's hardware rules out, found before anything is uploaded."""
+"""Checking a build against a target's hardware, before anything is uploaded."""
 
 import math
 import shlex
@@ -168,7 +168,7 @@ def how_to_install(facts: Facts, package: str, distribution: str) -> str:
 
 
 def available_memory_mib(facts: Facts) -> int | None:
-    """What the next build can count on; unknown while another, which it will wait for, runs."""
+    """The memory free for the next build. It is unknown while another build is running."""
     if facts.memory_free_mib is None or facts.building:
         return None
     return facts.memory_free_mib + (facts.swap_free_mib or 0)
@@ -180,7 +180,7 @@ def workspace_mib(target: Target, options: Options) -> int:
         return options.workspace
     if not (memory := _gpu_memory_mib(target)):
         return MAX_WORKSPACE_MIB
-    # Firmware keeps a share that varies with the JetPack, so round to the size on the box.
+    # Firmware keeps a share that varies with the JetPack, so round to the advertised size.
     nominal = 1 << round(math.log2(memory))
     return max(MIN_WORKSPACE_MIB, min(nominal // 4, MAX_WORKSPACE_MIB))
 

@@ -1,4 +1,4 @@
-"""The TensorRT releases that a target can build with: in an image, or its own."""
+"""The TensorRT versions that a target can build with: in an image, or its own."""
 
 from dataclasses import dataclass
 
@@ -26,13 +26,13 @@ def native_installations(facts: Facts) -> list[Installation]:
 
 
 def image_installations(facts: Facts) -> list[Installation]:
-    """Oldest first. An image with no TensorRT of its own is lent the board's."""
+    """Oldest first. An image with no TensorRT of its own uses the board's."""
     images = images_for(facts.architecture, facts.l4t)
     return [Installation(v, image) for image in images if (v := image.tensorrt or facts.tensorrt)]
 
 
 def gpu_obstacle(installation: Installation, facts: Facts) -> str | None:
-    """Why the target's GPU or driver cannot run an offer."""
+    """Why the target's GPU or driver cannot run an installation."""
     if facts.is_jetson:
         return "it does not run on a Jetson" if installation.generation == "rtx" else None
     version, capability = installation.tensorrt.removeprefix(RTX_PREFIX), facts.compute_capability

@@ -1,4 +1,4 @@
-"""From the probe's raw readings to facts. A device may send anything, so each value is checked."""
+"""Turning the probe's readings into facts. A device may send anything, so each value is checked."""
 
 import re
 from typing import Annotated
@@ -75,8 +75,7 @@ def interpret(readings: Readings, declared_board: str | None = None) -> Facts:
     bindings = _version(readings.tensorrt)
     memory = {name: kib >> 10 for name, kib in readings.memory_kib.items()}
     power_mode = _search(r"NV Power Mode: *(.+)", readings.power.text)
-    copied = {"hostname", "system", "building"}
-    copied |= {"has_numpy", "has_nvcc", "has_dla_compiler"}
+    copied = {"hostname", "system", "building", "has_numpy", "has_nvcc", "has_dla_compiler"}
     return hardware.model_copy(
         update={
             **readings.model_dump(include=copied),
@@ -123,8 +122,8 @@ def _other_gpu(readings: Readings) -> Facts:
 
 
 def _l4t(readings: Readings) -> str | None:
-    if release := re.search(r"R(\d+) \(release\), REVISION: ([\d.]+)", readings.tegra_release):
-        return _version(f"{release[1]}.{release[2]}.0", 3)
+    if match := re.search(r"R(\d+) \(release\), REVISION: ([\d.]+)", readings.tegra_release):
+        return _version(f"{match[1]}.{match[2]}.0", 3)
     return readings.package("nvidia-l4t-core", 3)
 
 

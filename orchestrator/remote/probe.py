@@ -1,4 +1,4 @@
-"""Asking a machine what it is, in one round trip that changes nothing there."""
+"""Probing a machine's hardware and software, in one round trip that changes nothing there."""
 
 import sys
 
@@ -13,7 +13,7 @@ from orchestrator.text import one_line
 
 MAX_REPLY_BYTES = 4 << 20
 DEADLINE = 90.0
-"""Above the sum of the script's own time-outs."""
+"""Longer than the sum of the script's own time-outs."""
 SYSTEM_PYTHON = "/usr/bin/python3"
 _MARKER = b"\nreadings "
 # The working folder comes off the path, so that no file there is taken for a module.
@@ -56,9 +56,9 @@ def _probe_with(transport: Transport, interpreter: str) -> Facts:
             "`python` in orchestrate.toml.",
         )
     if done.status:
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Blocked(
-            f"The probe failed on {host.name}: {one_line(last_words) or f'status {done.status}'}",
+            f"The probe failed on {host.name}: {one_line(last_line) or f'status {done.status}'}",
             f"Check that {interpreter!r} there is Python 3.6 or later.",
         )
     # A login script may print before the readings, and after them.

@@ -1,4 +1,4 @@
-"""From the names given to `--target` to probed machines."""
+"""Resolving the names given to `--target` into probed machines."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -61,7 +61,9 @@ def resolve_targets(
     for request in requests:
         members = [probed[host.name] for host in request.hosts]
         if request.board_type:
-            found += _of_type(request.board_type, members, config, connections, dry_run, reporter)
+            found += _resolve_board_type(
+                request.board_type, members, config, connections, dry_run, reporter
+            )
         else:
             found += map(_portable, members) if request.portable else members
     return list({target.name: target for target in found}.values())
@@ -156,7 +158,7 @@ def _distinct(hosts: Iterable[Host]) -> list[Host]:
 
 
 def _default(local: Resolved) -> Resolved:
-    """This machine; but with no NVIDIA GPU at all, even a broken one, `rtx`."""
+    """The default target: this machine if it has an NVIDIA GPU, even a broken one, else `rtx`."""
     if isinstance(local, UnavailableTarget) or local.facts.gpu or local.facts.gpu_problem:
         return local
     return _portable(
@@ -172,7 +174,7 @@ def _portable(local: Resolved, *notes: str) -> Resolved:
     return local.model_copy(update={"name": RTX, "portable": True, "notes": notes})
 
 
-def _of_type(
+def _resolve_board_type(
     board_type: BoardType,
     members: Sequence[Resolved],
     config: Config,
@@ -180,7 +182,7 @@ def _of_type(
     dry_run: bool,
     reporter: Reporter,
 ) -> list[Resolved]:
-    """One target for each fingerprint among the hosts, else this machine, else an assumption."""
+    """One target for each fingerprint of the hosts, else this machine, else an assumed board."""
     answered = [member for member in members if isinstance(member, Target)]
     failed = [member for member in members if isinstance(member, UnavailableTarget)]
     matching = [target for target in answered if board_type.covers(target.facts)]

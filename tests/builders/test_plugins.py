@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from builders import nvcc
+from builders import plugins
 from builders.errors import JobError
 from tests.builders.jobs import Job, make_model, node, random, reference
 from tests.plugins.yolo import Head
@@ -97,12 +97,14 @@ def test_a_tail_without_its_plugin_is_refused(tmp_path):
 def test_headers_of_another_tensorrt_are_not_used(tmp_path, monkeypatch):
     (tmp_path / "NvInferVersion.h").write_text("#define TRT_MAJOR_ENTERPRISE 10\n")
     monkeypatch.setenv("TENSORRT_INCLUDE_DIR", str(tmp_path))
-    assert nvcc.find_headers(10) == tmp_path
+    assert plugins.find_headers(10) == tmp_path
     with pytest.raises(JobError, match=r"headers of TensorRT 8.*set TENSORRT_INCLUDE_DIR"):
-        nvcc.find_headers(8)
+        plugins.find_headers(8)
 
 
 @pytest.mark.parametrize(("release", "standard"), [("10.0", "c++14"), ("13.0", "c++17")])
 def test_the_language_standard_suits_the_compiler(release, standard):
-    flags = nvcc.compiler_flags(f"Cuda compilation tools, release {release}, V{release}.88", (5, 3))
+    flags = plugins.compiler_flags(
+        f"Cuda compilation tools, release {release}, V{release}.88", (5, 3)
+    )
     assert {f"-std={standard}", "-gencode=arch=compute_53,code=sm_53"} <= set(flags)

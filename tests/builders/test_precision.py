@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from builders.onnx_names import node_outputs
-from builders.precision import group_by_node
+from builders.precision import group_by_node, node_outputs
 from tests.builders.jobs import Job, classifier, make_model, node
 from tests.support.requirements import require_rtx
 

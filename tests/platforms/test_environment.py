@@ -63,7 +63,7 @@ def test_jetpack_fixes_the_image(board, jetpack, expected):
 
 @pytest.mark.parametrize("release", jetpacks(), ids=lambda release: release.name)
 def test_every_jetpack_builds_with_its_own_tensorrt_under_one_fingerprint(release):
-    board = next(name for name, board in boards().items() if release in board.releases())
+    board = next(name for name, board in boards().items() if release in board.jetpack_versions())
     own = release.model_dump(include={"l4t", "tensorrt"})
     target = jetson(board, None, docker=DockerFacts(runtimes=("nvidia",)), **own)
     preferred, native = choose(target), choose(target, runner="native")

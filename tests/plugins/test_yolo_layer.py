@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from builders import nvcc
+from builders import plugins
 from builders.errors import JobError
 from tests.plugins.yolo import Head
 from tests.support.data import ROOT
@@ -27,7 +27,7 @@ RELEASES = [folder for folder in RELEASES if not folder.name.startswith("5.")]
 @pytest.fixture(scope="module")
 def compiler():
     try:
-        return nvcc.find_nvcc()
+        return plugins.find_nvcc()
     except JobError:
         require(False, "nvcc")
 
@@ -72,7 +72,9 @@ def test_the_first_class_wins_a_tie(kernel, tied):
 
 
 def test_nvcc_compiles_the_kernel_with_the_builders_flags(tmp_path, compiler):
-    flags = nvcc.compiler_flags(subprocess.check_output([compiler, "--version"], text=True), (8, 7))
+    flags = plugins.compiler_flags(
+        subprocess.check_output([compiler, "--version"], text=True), (8, 7)
+    )
     strict = ["-Werror=all-warnings", "--resource-usage"]
     command = [compiler, *flags, *strict, SOURCES / "decode.cu", "-o", tmp_path / "decode.so"]
     report = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
@@ -88,9 +90,9 @@ def test_the_builder_compiles_in_a_folder_with_any_name(tmp_path, compiler, monk
     nvinfer = folder / "libnvinfer.so.8"
     compile_library("-xc", "/dev/null", "-o", nvinfer)
     monkeypatch.setenv("TENSORRT_INCLUDE_DIR", str(folder))
-    monkeypatch.setattr(nvcc, "loaded_nvinfer", lambda: nvinfer)
+    monkeypatch.setattr(plugins, "loaded_nvinfer", lambda: nvinfer)
 
-    nvcc.make_library(folder / "kernel", folder / "libkernel.so", (8, 5, 2), (8, 7))
+    plugins.make_library(folder / "kernel", folder / "libkernel.so", (8, 5, 2), (8, 7))
 
     assert b"launchDecode" in (folder / "libkernel.so").read_bytes()
 

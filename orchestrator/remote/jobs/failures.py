@@ -1,4 +1,4 @@
-"""Why a job failed, in terms of what to do about it."""
+"""Recognising why a job failed, and suggesting a remedy."""
 
 import re
 from contextlib import suppress
@@ -18,7 +18,7 @@ class KnownFailure:
     cause: str
     remedy: str
     symptom: str | None = None
-    """A pattern for the error or the log, unless it is the job's status that tells."""
+    """A pattern to find in the error or the log. `None` if the job's status shows the failure."""
 
 
 CANCELLED = KnownFailure("The job was cancelled.", "Run the same command to start it again.")
@@ -97,7 +97,7 @@ RECOGNISED_BY_SYMPTOM = (
         "The base image cannot be pulled.",
         "Check the device's network, clock and `docker login`. Set `mirror` or `base` under "
         "`[images]`, send the image with `orchestrate images push`, or pass `--runner native`.",
-        # The image job's own words, since registries have many; and BuildKit's, for a FROM line.
+        # Registries' messages vary, so match the image job's own, and BuildKit's for a FROM line.
         r"docker pull failed|failed to resolve source metadata",
     ),
     KnownFailure(
@@ -131,7 +131,7 @@ def explain(
         with suppress(OrchestrateError):  # Losing the link now must not hide the failure itself.
             diagnosis = launcher.diagnose(status)
     log = "\n".join(status.log_tail.strip().splitlines()[-SHOWN_LOG_LINES:])
-    details = [_shown(text) for text in (diagnosis, message or log) if text]
+    details = [_excerpt(text) for text in (diagnosis, message or log) if text]
     if known := _identify(status, diagnosis, message, log):
         return BuildFailed("\n".join([known.cause, *details]), known.remedy)
     if not message:
@@ -143,8 +143,8 @@ def explain(
 def explain_message(message: str, remedy: str | None = None) -> BuildFailed:
     """The error for something that failed outside a job. `remedy` is for an unknown cause."""
     if known := _by_symptom(message):
-        return BuildFailed(f"{known.cause}\n{_shown(message)}", known.remedy)
-    return BuildFailed(_shown(message), remedy)
+        return BuildFailed(f"{known.cause}\n{_excerpt(message)}", known.remedy)
+    return BuildFailed(_excerpt(message), remedy)
 
 
 def _identify(
@@ -168,12 +168,12 @@ def _identify(
 
 def _by_symptom(text: str) -> KnownFailure | None:
     for failure in RECOGNISED_BY_SYMPTOM:
-        if failure.symptom and re.search(failure.symptom, _shown(text), re.IGNORECASE):
+        if failure.symptom and re.search(failure.symptom, _excerpt(text), re.IGNORECASE):
             return failure
     return None
 
 
-def _shown(text: str) -> str:
+def _excerpt(text: str) -> str:
     if len(text) > MAX_MESSAGE_CHARACTERS:
         half = MAX_MESSAGE_CHARACTERS // 2
         text = f"{text[:half]}\n...\n{text[-half:]}"

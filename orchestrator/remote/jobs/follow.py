@@ -1,4 +1,4 @@
-"""Watching a job from afar, and passing on what it reports."""
+"""Following a job on its target, and reporting its stages, progress and log."""
 
 import json
 from contextlib import suppress
@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 from orchestrator.errors import Unreachable
 from orchestrator.events import Reporter
 from orchestrator.remote.jobs.job import JobState, JobStatus
-from orchestrator.remote.jobs.scripts import bad_reply, parse_reply, read_reply, stream_script
+from orchestrator.remote.jobs.scripts import bad_reply, parse_reply, read_reply, run_script
 from orchestrator.remote.transports.base import RECONNECTIONS, LinkLost, Transport
 from orchestrator.text import printable
 from orchestrator.values import Record
@@ -52,7 +52,7 @@ class Follower:
             self._unfinished_line = b""
             request = self._request | {"position": self._last.position}
             try:
-                stream_script(self._transport, "follow", request, self._take)
+                run_script(self._transport, "follow", request, sink=self._receive)
                 return
             except LinkLost:
                 self._losses_in_a_row += 1
@@ -60,7 +60,7 @@ class Follower:
                     raise
                 self._reporter.note("The link dropped; reconnecting.")
 
-    def _take(self, chunk: bytes) -> None:
+    def _receive(self, chunk: bytes) -> None:
         host = self._transport.host
         *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
         if len(self._unfinished_line) > MAX_LINE_BYTES:

@@ -1,4 +1,4 @@
-"""Long work on a target, which goes on whether or not its client is still there."""
+"""A job is long work on a target, which goes on even if its client disconnects."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,8 +39,7 @@ class Job:
     needs_slot: bool = True
     """Whether it waits its turn under the host-wide lock."""
     ticket: dict[str, Any] = field(default_factory=dict)
-    """What the client wants back when it, or another, collects the job. `collect_with` is the
-    command line that does so."""
+    """Data for whichever client collects the job. `collect_with` is the command that does so."""
 
 
 class JobStatus(Record):
@@ -62,7 +61,7 @@ class JobStatus(Record):
 
     @field_validator("title", "log_tail")
     @classmethod
-    def _defuse(cls, text: str) -> str:
+    def _make_printable(cls, text: str) -> str:
         return printable(text.replace("\r\n", "\n"))
 
     @property
@@ -78,13 +77,13 @@ class ContainerMounts(Record):
 
 
 def supervisor_argv(python: str) -> list[str]:
-    """What a launcher starts, in the job's folder. `python` also stands in for `PYTHON`."""
+    """The command that a launcher runs in the job's folder. `python` also replaces `PYTHON`."""
     return [python, "-m", "builders.onboard.supervise"]
 
 
 class Diagnoser(Protocol):
     def diagnose(self, status: JobStatus) -> str | None:
-        """What only a runner knows about a job's death, such as a container's memory limit."""
+        """Give a cause of failure that only the runner knows, such as a memory limit."""
 
 
 class Launcher(Diagnoser, Protocol):

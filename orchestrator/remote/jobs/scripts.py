@@ -41,50 +41,21 @@ def call_script(
     payload: Iterable[bytes] = (),
     deadline: float = DEFAULT_DEADLINE,
 ) -> dict[str, Any]:
-    """What `main(request)` returns on the target. `name` may also be `module.function`."""
-    done = _run(transport, name, request, payload, None, deadline)
+    """Call `main(request)` on the target for its reply. `name` may also be `module.function`."""
+    done = run_script(transport, name, request, payload=payload, deadline=deadline)
     return parse_reply(transport.host, done.stdout.rstrip().rpartition(b"\n")[2])
 
 
-def stream_script(transport: Transport, name: str, request: dict[str, Any], sink: Sink) -> None:
-    """Run a script that returns nothing, and writes to standard output as it goes."""
-    _run(transport, name, request, (), sink, DEFAULT_DEADLINE)
-
-
-def parse_reply(host: Host, line: bytes) -> dict[str, Any]:
-    try:
-        reply = json.loads(line)
-    except (ValueError, RecursionError):
-        reply = None
-    if not isinstance(reply, dict):
-        raise bad_reply(host, repr(line[:80]))
-    return reply
-
-
-def read_reply(host: Host, kind: type[Reply], reply: object) -> Reply:
-    """A reply as a value whose every field has been checked."""
-    try:
-        return kind.model_validate(reply)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise bad_reply(host, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
-
-
-def bad_reply(host: Host, problem: str) -> BuildFailed:
-    return BuildFailed(
-        f"{host.name} sent a reply that makes no sense: {printable(problem[:300])}",
-        "Check the device's storage and its Python, then try again.",
-    )
-
-
-def _run(
+def run_script(
     transport: Transport,
     name: str,
     request: dict[str, Any],
-    payload: Iterable[bytes],
-    sink: Sink | None,
-    deadline: float,
+    *,
+    payload: Iterable[bytes] = (),
+    sink: Sink | None = None,
+    deadline: float = DEFAULT_DEADLINE,
 ) -> Completed:
+    """Run a script to its end, streaming its output to `sink` if there is one."""
     host = transport.host
     python = sys.executable if host.is_local else host.python or "python3"
     module, _, function = name.partition(".")
@@ -105,6 +76,32 @@ def _run(
     if done.status:
         raise _failure(host, name, done)
     return done
+
+
+def parse_reply(host: Host, line: bytes) -> dict[str, Any]:
+    try:
+        reply = json.loads(line)
+    except (ValueError, RecursionError):
+        reply = None
+    if not isinstance(reply, dict):
+        raise bad_reply(host, repr(line[:80]))
+    return reply
+
+
+def read_reply(host: Host, kind: type[Reply], reply: object) -> Reply:
+    """Validate a reply against a model."""
+    try:
+        return kind.model_validate(reply)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise bad_reply(host, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+def bad_reply(host: Host, problem: str) -> BuildFailed:
+    return BuildFailed(
+        f"{host.name} sent a reply that makes no sense: {printable(problem[:300])}",
+        "Check the device's storage and its Python, then try again.",
+    )
 
 
 def _failure(host: Host, name: str, done: Completed) -> OrchestrateError:

@@ -21,8 +21,7 @@ from orchestrator import locations
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.events import Reporter
 from orchestrator.files import CHUNK_BYTES, replacing, sha256_of
-from orchestrator.locations import bundled
-from orchestrator.remote.jobs.scripts import bad_reply, call_script, stream_script
+from orchestrator.remote.jobs.scripts import bad_reply, call_script, run_script
 from orchestrator.remote.transports.base import Transport, reconnecting
 from orchestrator.text import format_bytes, printable
 from orchestrator.values import Record, digest_of
@@ -35,7 +34,7 @@ ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 class Bandwidth:
-    """Share one among workspaces, and their transfers together stay under its rate."""
+    """A rate limit. All the transfers that share one stay under it together."""
 
     def __init__(self, bytes_per_second: float) -> None:
         self._rate = bytes_per_second
@@ -56,7 +55,7 @@ class Bandwidth:
 
 @dataclass(frozen=True)
 class Blob:
-    """Local content, and the name that it has on any target."""
+    """A local file or bytes to upload. A target stores it under its hash."""
 
     source: Path | bytes
     sha256: str
@@ -82,7 +81,7 @@ class Blob:
 
 @lru_cache(maxsize=1024)
 def _hashed(path: Path, inode: int, size: int, ctime_ns: int) -> Blob:
-    """One pass over a file, however many hosts it goes to."""
+    """Hash a file once, however many hosts it goes to."""
     return Blob(path, sha256_of(path), size, ctime_ns)
 
 
@@ -150,20 +149,17 @@ class Uploader:
 
 @cache
 def code_archive() -> bytes:
-    """A zip file whose bytes depend on nothing but the files' names and content."""
+    """Zip `builders/` and `plugins/` reproducibly: only names and content affect the bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for folder in (bundled("builders"), bundled("plugins")):
+        for folder in (locations.bundled("builders"), locations.bundled("plugins")):
             for path in sorted(folder.rglob("*")):
                 name = path.relative_to(folder.parent)
-                if path.is_file() and not _is_litter(name):
+                ignored = any(part == "__pycache__" or part.startswith(".") for part in name.parts)
+                if path.is_file() and not ignored:
                     entry = zipfile.ZipInfo(name.as_posix())
                     archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
-
-
-def _is_litter(name: Path) -> bool:
-    return any(part == "__pycache__" or part.startswith(".") for part in name.parts)
 
 
 class RemoteFile(Record):
@@ -203,7 +199,7 @@ class Downloader:
             ) from error
 
     def _fetch_remote(self, files: Mapping[Path, RemoteFile], reporter: Reporter) -> None:
-        """The files come as one stream, so many small ones cost a single round trip."""
+        """Download the files as one stream, so many small ones cost a single round trip."""
         wanted = list(files.values())
         with _partial_file(digest_of([file.sha256 for file in wanted])) as partial:
             for attempts_left in reversed(range(DOWNLOAD_ATTEMPTS)):
@@ -241,12 +237,12 @@ class Downloader:
 
         reporter.log(f"Downloading {format_bytes(total - have)}")
         request = {"files": [file.model_dump() for file in files], "skip": have}
-        stream_script(self.transport, "blobs.send", request, keep)
+        run_script(self.transport, "blobs.send", request, sink=keep)
 
 
 @contextmanager
 def _partial_file(name: str) -> Iterator[BinaryIO]:
-    """A file that survives a failure of the block, for the next run to go on with."""
+    """Open a download's file. It is kept if the block fails, so that the next run can resume."""
     folder = locations.home() / "downloads"
     folder.mkdir(parents=True, exist_ok=True)
     for old in folder.iterdir():
@@ -254,7 +250,7 @@ def _partial_file(name: str) -> Iterator[BinaryIO]:
             if time.time() - old.stat().st_mtime > ABANDONED_SECONDS:
                 old.unlink()
     with (folder / name).open("a+b") as stream:
-        # Whoever waited here finds the whole content, even though its name has gone.
+        # A process that waited here gets the whole content, even if the file has been unlinked.
         fcntl.flock(stream, fcntl.LOCK_EX)
         yield stream
         (folder / name).unlink(missing_ok=True)

@@ -11,8 +11,19 @@ from orchestrator import locations
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.events import SILENT, Reporter
 from orchestrator.remote.jobs.follow import Follower
-from orchestrator.remote.jobs.job import JOB_ID_PATTERN, ContainerMounts, Job, JobStatus, Launcher
-from orchestrator.remote.jobs.scripts import Reply, bad_reply, call_script, read_reply
+from orchestrator.remote.jobs.job import (
+    JOB_ID_PATTERN,
+    ContainerMounts,
+    Job,
+    JobStatus,
+    Launcher,
+)
+from orchestrator.remote.jobs.scripts import (
+    Reply,
+    bad_reply,
+    call_script,
+    read_reply,
+)
 from orchestrator.remote.jobs.transfer import (
     Bandwidth,
     Blob,
@@ -34,7 +45,7 @@ class _Preparation(Record):
     missing: dict[str, NonNegativeInt]
     mounts: ContainerMounts
     rebooted: bool
-    """Whether a restart had cut short the run that this one replaces."""
+    """Whether a restart of the target interrupted the job's previous run."""
 
 
 class _Blobs(Record):
@@ -56,7 +67,7 @@ class _Size(Record):
 
 
 class Workdir:
-    """Every step may be repeated, by this client or by several at once."""
+    """Every method is safe to repeat, by this client or by several at once."""
 
     def __init__(self, transport: Transport, bandwidth: Bandwidth | None = None) -> None:
         self.transport = transport
@@ -69,11 +80,11 @@ class Workdir:
 
     def mounts(self) -> ContainerMounts:
         if self._mounts is None:
-            self._mounts = self._ask(ContainerMounts, "jobs.mounts")
+            self._mounts = self._call(ContainerMounts, "jobs.mounts")
         return self._mounts
 
     def status(self, job_id: str) -> JobStatus:
-        return self._ask(JobStatus, "jobs.status", id=_checked_id(job_id))
+        return self._call(JobStatus, "jobs.status", id=_checked_id(job_id))
 
     def submit(
         self, job: Job, launcher: Launcher, reporter: Reporter = SILENT, *, fresh: bool = False
@@ -96,11 +107,11 @@ class Workdir:
 
     def collect(self, job_id: str, destination: Path, reporter: Reporter = SILENT) -> None:
         """Download the job's `out/`, whether it succeeded or not."""
-        outputs = self._ask(_Outputs, "jobs.outputs", id=_checked_id(job_id))
+        outputs = self._call(_Outputs, "jobs.outputs", id=_checked_id(job_id))
         if outputs.status.is_active or outputs.status.state == "prepared":
             # Another client has started it afresh since this one saw it end.
             self.wait(job_id, reporter)
-            outputs = self._ask(_Outputs, "jobs.outputs", id=job_id)
+            outputs = self._call(_Outputs, "jobs.outputs", id=job_id)
         if outputs.status.state not in ("succeeded", "failed", "lost"):
             raise BuildFailed(
                 f"Job {job_id} on {self.host.name} is {outputs.status.state}: it has no result.",
@@ -115,15 +126,15 @@ class Workdir:
 
     def mark_collected(self, job_id: str) -> None:
         """Allow an ended job to be pruned. Until then, another client can still collect it."""
-        self._ask(JobStatus, "jobs.mark_collected", id=_checked_id(job_id))
+        self._call(JobStatus, "jobs.mark_collected", id=_checked_id(job_id))
 
     def cancel(self, job_id: str) -> JobStatus:
-        return self._ask(JobStatus, "jobs.cancel", id=_checked_id(job_id))
+        return self._call(JobStatus, "jobs.cancel", id=_checked_id(job_id))
 
     def logs(self, job_id: str) -> str:
         """What the job has printed, or the end of it if that is a lot."""
         job_id = _checked_id(job_id)
-        return self._ask(JobStatus, "jobs.log", id=job_id, max_bytes=MAX_LOG_BYTES).log_tail
+        return self._call(JobStatus, "jobs.log", id=job_id, max_bytes=MAX_LOG_BYTES).log_tail
 
     def upload(self, path: Path, reporter: Reporter = SILENT) -> str:
         """Make sure that the target has this file, and give its path there.
@@ -135,7 +146,7 @@ class Workdir:
 
         def find_missing() -> Mapping[str, int]:
             nonlocal folder
-            found = self._ask(_Blobs, "blobs.check", files=[blob.describe()])
+            found = self._call(_Blobs, "blobs.check", files=[blob.describe()])
             folder = found.folder
             return found.missing
 
@@ -146,13 +157,13 @@ class Workdir:
         self, path: str, sha256: str, destination: Path, reporter: Reporter = SILENT
     ) -> None:
         """Fetch any file of the target. `destination` is written only if the hash is right."""
-        size = self._ask(_Size, "blobs.measure", path=path).size
+        size = self._call(_Size, "blobs.measure", path=path).size
         file = read_reply(self.host, RemoteFile, {"path": path, "sha256": sha256, "size": size})
         self._downloader.fetch({destination: file}, reporter)
 
     def list(self) -> list[JobStatus]:
         """Every job, oldest first, without its log."""
-        return sorted(self._ask(_Listing, "jobs.list_all").jobs, key=lambda job: job.created or 0)
+        return sorted(self._call(_Listing, "jobs.list_all").jobs, key=lambda job: job.created or 0)
 
     def _prepare(self, job: Job, reporter: Reporter, fresh: bool) -> JobStatus:
         for name in job.inputs:
@@ -176,7 +187,7 @@ class Workdir:
         replies = []
 
         def find_missing() -> Mapping[str, int]:
-            replies.append(self._ask(_Preparation, "jobs.prepare", **request))
+            replies.append(self._call(_Preparation, "jobs.prepare", **request))
             return replies[-1].missing
 
         self._uploader.upload([code, *inputs.values()], find_missing, reporter)
@@ -188,9 +199,9 @@ class Workdir:
         self._mounts = replies[-1].mounts
         return replies[-1].status
 
-    def _ask(self, kind: type[Reply], step: str, **request: Any) -> Reply:
+    def _call(self, kind: type[Reply], script: str, **request: Any) -> Reply:
         request |= {"root": self._root, "cache_bytes": int(self.host.cache_gib * (1 << 30))}
-        reply = reconnecting(lambda: call_script(self.transport, step, request))
+        reply = reconnecting(lambda: call_script(self.transport, script, request))
         return read_reply(self.host, kind, reply)
 
 

@@ -11,7 +11,7 @@ from orchestrator.remote.jobs.workdir import Workdir
 
 @dataclass(frozen=True)
 class Runner(ABC):
-    """How jobs start in one environment on one target. Making one contacts nothing."""
+    """Starts jobs in one environment on one target. It contacts nothing until `open`."""
 
     target: Target
     environment: Environment

@@ -34,7 +34,7 @@ class NativeLauncher:
             )
 
     def diagnose(self, status: JobStatus) -> str | None:
-        """The supervisor's records say all that there is to know."""
+        """The supervisor has already recorded all that is known."""
         return None
 
     def discard(self, job_id: str) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import IO
 
-from orchestrator.remote.transports.process import READ_BYTES, Process, ProcessTransport
+from orchestrator.remote.transports.base import READ_BYTES, Process, Transport
 
 
-class LocalTransport(ProcessTransport):
+class LocalTransport(Transport):
     def _spawn(self, argv: Sequence[str], deadline: float) -> Process:
         return _LocalProcess(argv)
 

@@ -19,13 +19,13 @@ CLIENT = """
 import sys
 from pathlib import Path
 from orchestrator.remote.transports.connections import Connections, Host
-from orchestrator.remote.jobs.workdir import Workspace
+from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.errors import Unreachable
 from tests.support.jobs import run_job, shell_job
 
 folder, script = Path(sys.argv[1]), sys.argv[2]
 with Connections() as connections:
-    workspace = Workspace(connections.open(Host(name="gate", ssh="gate")))
+    workspace = Workdir(connections.open(Host(name="gate", ssh="gate")))
     try:
         run_job(workspace, shell_job(script, inputs={"model": folder / "model"}))
         workspace.collect("job", folder / "out")

@@ -7,7 +7,6 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.remote.transports.address import Address, parse_address
 from orchestrator.remote.transports.ssh.config_file import ConfigFile
-from orchestrator.remote.transports.ssh.route import find_route
 
 CONFIG = """\
 # Gates, é
@@ -32,7 +31,7 @@ Host *
 
 
 def route_to(text):
-    return find_route(ConfigFile(), parse_address(text))
+    return ConfigFile().route_to(parse_address(text))
 
 
 @pytest.mark.parametrize("alias", ["gate-1", "gate-2", "gate-9", "lab-1", "box", "crate", "other"])

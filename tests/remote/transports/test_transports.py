@@ -166,8 +166,8 @@ def test_local_work_imports_no_ssh_library():
     program = (
         "import sys\n"
         "from orchestrator.remote.transports.connections import Connections, Host\n"
-        "from orchestrator.remote.jobs.workdir import Workspace\n"
-        "Workspace(Connections().open(Host(name='local'))).list()\n"
+        "from orchestrator.remote.jobs.workdir import Workdir\n"
+        "Workdir(Connections().open(Host(name='local'))).list()\n"
         "sys.exit('paramiko' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

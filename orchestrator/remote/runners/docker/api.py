@@ -6,6 +6,7 @@ the same daemon as the host's own `docker` command, whatever the context or DOCK
 
 from collections.abc import Callable
 from contextlib import closing
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 import docker
@@ -26,6 +27,7 @@ from orchestrator.remote.transports.base import (
 
 SLOW_DEADLINE = 180.0
 """For calls that wait for the disk: making a container on an SD card can take minutes."""
+GONE_OR_BUSY = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 T = TypeVar("T")
 
@@ -35,13 +37,14 @@ def ask_docker(
     action: Callable[[docker.APIClient], T],
     deadline: float = DEFAULT_DEADLINE,
 ) -> T:
-    """Do something that is safe to repeat. No channel stays open, as sshd allows only a few."""
+    """Run an action that is safe to repeat. No channel stays open, as sshd allows only a few."""
     return reconnecting(lambda: _call(transport, action, deadline))
 
 
-def inspect_image(api: docker.APIClient, reference: str) -> dict[str, Any] | None:
+def inspect_or_none(inspect: Callable[[str], Any], name: str) -> dict[str, Any] | None:
+    """Call one of the SDK's `inspect_` methods. `None` means that there is no such object."""
     try:
-        return dict(api.inspect_image(reference))  # type: ignore[no-untyped-call]
+        return dict(inspect(name))
     except docker.errors.NotFound:
         return None
 
@@ -51,8 +54,10 @@ def _call(transport: Transport, action: Callable[[docker.APIClient], T], deadlin
     remedy = f"`orchestrate doctor --target {name}` checks its Docker."
     with closing(_Adapter(transport)) as adapter:
         try:
-            greeter = _client(adapter, MINIMUM_DOCKER_API_VERSION, min(deadline, DEFAULT_DEADLINE))
-            version = greeter.version(api_version=False)["ApiVersion"]
+            unversioned = _client(
+                adapter, MINIMUM_DOCKER_API_VERSION, min(deadline, DEFAULT_DEADLINE)
+            )
+            version = unversioned.version(api_version=False)["ApiVersion"]
             return action(_client(adapter, version, deadline))
         except docker.errors.APIError as error:
             refusal = f"Docker on {name} refused: {error.explanation}"
@@ -62,7 +67,8 @@ def _call(transport: Transport, action: Callable[[docker.APIClient], T], deadlin
         except requests.Timeout as error:
             raise Unreachable(f"Docker on {name} did not answer in time.", remedy) from error
         except requests.RequestException as error:
-            why = explain_message(f"Docker on {name} hung up: {adapter.failure or error}", remedy)
+            said = adapter.streams[-1].failure if adapter.streams else ""
+            why = explain_message(f"Docker on {name} hung up: {said or error}", remedy)
             raise LinkLost(why.cause, why.remedy) from error
 
 
@@ -88,13 +94,9 @@ class _Adapter(requests.adapters.HTTPAdapter):
             ConnectionCls = Connection
 
         self.poolmanager.pool_classes_by_scheme = {"http": Pool}
-        self._streams = streams
-
-    @property
-    def failure(self) -> str:
-        return self._streams[-1].failure if self._streams else ""
+        self.streams = streams
 
     def close(self) -> None:
         super().close()
-        for stream in self._streams:
+        for stream in self.streams:
             stream.close()

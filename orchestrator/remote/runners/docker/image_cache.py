@@ -1,7 +1,6 @@
-"""The builder images that a host holds: listing them, sending one to it, and removing them."""
+"""The builder images on a host: listing them, sending one to it, and removing them."""
 
 from collections.abc import Collection, Iterator
-from http import HTTPStatus
 from typing import Any
 
 from docker import APIClient
@@ -11,7 +10,7 @@ from orchestrator.errors import Blocked
 from orchestrator.events import Reporter
 from orchestrator.images.catalogue import REPOSITORY
 from orchestrator.remote.jobs.failures import explain_message
-from orchestrator.remote.runners.docker.api import SLOW_DEADLINE, ask_docker
+from orchestrator.remote.runners.docker.api import GONE_OR_BUSY, SLOW_DEADLINE, ask_docker
 from orchestrator.remote.runners.docker.image_jobs import BASE_DIGEST_LABEL, BASE_LABEL
 from orchestrator.remote.runners.docker.launcher import JOB_LABEL
 from orchestrator.remote.transports.base import Transport
@@ -29,7 +28,7 @@ class CachedImage(Record):
     base: str
     base_digest: str | None
     in_use: bool
-    """By a job that has not ended, or by any container that is not a job's."""
+    """Whether a running job uses it, or any container that is not a job's."""
 
 
 def cached_images(transport: Transport) -> list[CachedImage]:
@@ -86,7 +85,7 @@ def send_image(
 def _cached(api: APIClient) -> list[CachedImage]:
     busy = {entry["ImageID"] for entry in api.containers(all=True) if not _is_ended_job(entry)}
     # An image that a user builds on ours inherits the label, so the name counts as well.
-    held = [
+    images = [
         CachedImage(
             tag=tag,
             size=image["Size"],
@@ -98,7 +97,7 @@ def _cached(api: APIClient) -> list[CachedImage]:
         for tag in image["RepoTags"] or ()
         if tag.startswith(f"{REPOSITORY}:")
     ]
-    return sorted(held, key=lambda image: image.tag)
+    return sorted(images, key=lambda image: image.tag)
 
 
 def _is_ended_job(container: dict[str, Any]) -> bool:
@@ -106,14 +105,14 @@ def _is_ended_job(container: dict[str, Any]) -> bool:
 
 
 def _remove(api: APIClient, tag: str) -> bool:
-    """Never by force, so Docker itself protects an image that has just come into use."""
+    """Remove an image without force, so Docker protects one that has just come into use."""
     try:
         for container in api.containers(all=True, filters={"ancestor": tag}):
             if _is_ended_job(container):
                 api.remove_container(container["Id"], v=True)
         api.remove_image(tag)
     except APIError as error:
-        if error.status_code not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+        if error.status_code not in GONE_OR_BUSY:
             raise
         return False
     return True

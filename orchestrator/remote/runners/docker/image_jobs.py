@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import Any
 
 from orchestrator.config.hosts import ImageSettings
 from orchestrator.errors import BuildFailed
@@ -14,7 +13,7 @@ from orchestrator.job_format import JobSpec
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job, JobStatus
 from orchestrator.remote.jobs.workdir import Workdir
-from orchestrator.remote.runners.docker.api import ask_docker, inspect_image
+from orchestrator.remote.runners.docker.api import ask_docker, inspect_or_none
 from orchestrator.remote.runners.native import NativeLauncher
 from orchestrator.values import digest_of
 
@@ -90,11 +89,11 @@ def pull_image(reference: str, workdir: Workdir, reporter: Reporter) -> ImageFac
 
 
 def describe_image(workdir: Workdir, reference: str) -> ImageFacts | None:
-    details = ask_docker(workdir.transport, lambda api: inspect_image(api, reference))
-    return _facts(reference, details) if details else None
-
-
-def _facts(reference: str, details: dict[str, Any]) -> ImageFacts:
+    details = ask_docker(
+        workdir.transport, lambda api: inspect_or_none(api.inspect_image, reference)
+    )
+    if not details:
+        return None
     labels = (details.get("Config") or {}).get("Labels") or {}
     pulled_as = [entry.partition("@")[2] for entry in details.get("RepoDigests") or ()]
     return ImageFacts(

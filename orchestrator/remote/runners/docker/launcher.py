@@ -4,11 +4,10 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from http import HTTPStatus
 from typing import Any
 
 from docker import APIClient
-from docker.errors import APIError, NotFound
+from docker.errors import APIError
 
 from orchestrator.errors import BuildFailed, OrchestrateError
 from orchestrator.images.catalogue import REPOSITORY
@@ -17,7 +16,12 @@ from orchestrator.remote.jobs.failures import explain_message
 from orchestrator.remote.jobs.job import Job, JobStatus, supervisor_argv
 from orchestrator.remote.jobs.scripts import call_script
 from orchestrator.remote.jobs.workdir import Workdir
-from orchestrator.remote.runners.docker.api import SLOW_DEADLINE, ask_docker
+from orchestrator.remote.runners.docker.api import (
+    GONE_OR_BUSY,
+    SLOW_DEADLINE,
+    ask_docker,
+    inspect_or_none,
+)
 from orchestrator.remote.runners.docker.runner import GpuAccess
 from orchestrator.values import digest_of
 
@@ -74,7 +78,7 @@ class DockerLauncher(Containers):
         name, launched = self.name_of(job.id), False
         give_up = time.monotonic() + SECONDS_TO_START
         while time.monotonic() < give_up:
-            container = _inspect(api, name)
+            container = inspect_or_none(api.inspect_container, name)
             if self._workdir.status(job.id).state != "prepared":
                 return
             if container and container["State"]["Running"]:
@@ -108,7 +112,7 @@ class DockerLauncher(Containers):
             return True
         if _LOST_RACE.search(str(error)):
             return False
-        if created := _inspect(api, name):
+        if created := inspect_or_none(api.inspect_container, name):
             _remove_if_ended(api, created)
         raise explain_message(
             f"Docker on {host.name} refused: {error}",
@@ -126,30 +130,22 @@ class DockerLauncher(Containers):
         )
 
 
-def _inspect(api: APIClient, name: str) -> dict[str, Any] | None:
-    try:
-        return dict(api.inspect_container(name))
-    except NotFound:
-        return None
-
-
 def _once_ended(api: APIClient, name: str) -> dict[str, Any] | None:
-    """A job is on record as ended a moment before its container is."""
+    """Inspect a container once it exits, which is a moment after its job is recorded as ended."""
     give_up = time.monotonic() + SECONDS_TO_EXIT
-    while (container := _inspect(api, name)) and container["State"]["Running"]:
-        if time.monotonic() > give_up:
+    while container := inspect_or_none(api.inspect_container, name):
+        if not container["State"]["Running"] or time.monotonic() > give_up:
             break
         time.sleep(POLL_SECONDS)
     return container
 
 
 def _remove_if_ended(api: APIClient, container: dict[str, Any]) -> None:
-    """Docker refuses to remove one that runs, or that another client is removing."""
+    """Remove a container, unless it is running or another client has got there first."""
     try:
-        with suppress(NotFound):
-            api.remove_container(container["Id"], v=True)
+        api.remove_container(container["Id"], v=True)
     except APIError as error:
-        if error.status_code != HTTPStatus.CONFLICT:
+        if error.status_code not in GONE_OR_BUSY:
             raise
 
 

@@ -13,7 +13,7 @@ from orchestrator.remote.transports.base import Transport, reconnecting
 
 # GPU device files belong to these groups, whose numbers in an image are not the host's.
 # The arguments are patterns from the image table, which the shell expands.
-_QUESTIONS = """
+_GPU_ACCESS_SCRIPT = """
 getent group video render | cut -d: -f3 | sed 's/^/group /'
 [ -z "$CUDA_VISIBLE_DEVICES" ] || echo "visible $CUDA_VISIBLE_DEVICES"
 for path in $*; do [ ! -e "$path" ] || echo "lent $path"; done
@@ -49,6 +49,8 @@ class DockerRunner(Runner):
 
 @dataclass(frozen=True)
 class GpuAccess:
+    """What a container needs from its host to use the GPU."""
+
     variables: dict[str, str]
     runtime: str | None = None
     gpus: bool = False
@@ -66,7 +68,9 @@ def gpu_access(transport: Transport, facts: Facts) -> GpuAccess:
     patterns = [
         path for image in images_for(facts.architecture, facts.l4t) for path in image.mounts
     ]
-    done = reconnecting(lambda: transport.run(["sh", "-s", *patterns], stdin=_QUESTIONS.encode()))
+    done = reconnecting(
+        lambda: transport.run(["sh", "-s", *patterns], stdin=_GPU_ACCESS_SCRIPT.encode())
+    )
     lines = [line.partition(" ") for line in done.stdout.decode(errors="replace").splitlines()]
 
     def answers(kind: str) -> tuple[str, ...]:
@@ -74,7 +78,7 @@ def gpu_access(transport: Transport, facts: Facts) -> GpuAccess:
 
     variables = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
     if facts.is_jetson:
-        # The OpenBLAS of numpy 1.19.5, which a user's image may hold, cannot detect this CPU.
+        # The OpenBLAS of numpy 1.19.5, which a user's image may have, cannot detect this CPU.
         variables |= {"NVIDIA_DRIVER_CAPABILITIES": "all", "OPENBLAS_CORETYPE": "ARMV8"}
     if visible := answers("visible"):  # Build on the GPU that the probe described.
         variables["CUDA_VISIBLE_DEVICES"] = visible[0]

@@ -1,4 +1,4 @@
-"""The SSH transport: OpenSSH's files and habits, on paramiko's protocol."""
+"""The SSH transport: paramiko, made to follow OpenSSH's configuration and behaviour."""
 
 import logging
 

@@ -1,4 +1,7 @@
-"""Reading ssh_config. paramiko's reader ignores Include, and cannot say which line is wrong."""
+"""Reading ssh_config, and finding the route to a host from it.
+
+paramiko's reader ignores Include, and cannot say which line is wrong.
+"""
 
 import getpass
 import glob
@@ -14,12 +17,22 @@ from functools import cached_property
 from pathlib import Path
 
 from orchestrator.errors import InputError
+from orchestrator.remote.transports.address import Address, parse_address
 from orchestrator.text import read_text
 
 SYSTEM_CONFIG = Path("/etc/ssh/ssh_config")
 MAX_INCLUDE_DEPTH = 16
 SECONDS_FOR_MATCH_EXEC = 30
+CONNECT_SECONDS = 15
+KEEPALIVE_SECONDS = 5
+MISSED_KEEPALIVES = 3
+MAX_JUMPS = 8
 _LINE = re.compile(r"\s*(\w+)\s*=?\s*(.*?)\s*")
+_DEFAULT_IDENTITIES = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
+_KNOWN_HOSTS = {
+    "userknownhostsfile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
+    "globalknownhostsfile": ["/etc/ssh/ssh_known_hosts"],
+}
 
 
 @dataclass(frozen=True)
@@ -118,6 +131,34 @@ class SshOptions:
         return Path(os.path.expanduser(os.path.expandvars(self.expand(text))))
 
 
+@dataclass(frozen=True)
+class SshRoute:
+    """How to reach one host, from its address and ssh_config together."""
+
+    hostname: str
+    port: int
+    user: str
+    jump: "SshRoute | None"
+    proxy_command: str | None
+    identities: tuple[Path, ...]
+    identities_only: bool
+    agent_socket: str | None
+    batch_mode: bool
+    key_name: str
+    """The host's name in known_hosts."""
+    user_known_hosts: tuple[Path, ...]
+    system_known_hosts: tuple[Path, ...]
+    hash_known_hosts: bool
+    host_key_checking: str
+    connect_seconds: int
+    keepalive_seconds: int
+    silence_seconds: int
+    """How long keepalives may go unanswered before the link counts as dead."""
+
+    def __str__(self) -> str:
+        return f"{self.user}@{self.hostname}" + (f":{self.port}" if self.port != 22 else "")
+
+
 class ConfigFile:
     """The user's file and the system's, read once."""
 
@@ -125,23 +166,65 @@ class ConfigFile:
         user_config = Path.home() / ".ssh" / "config"
         self._files = [_read(path, path.parent, 0) for path in (user_config, SYSTEM_CONFIG)]
 
-    def options_for(self, alias: str, user: str | None, port: int | None) -> SshOptions:
-        options = SshOptions(alias, user, port)
+    def route_to(
+        self, address: Address, hops: tuple[Address, ...] = (), depth: int = 0
+    ) -> SshRoute:
+        """Find the route. `hops` come from a ProxyJump chain, and override the host's own proxy."""
+        options = SshOptions(address.host, address.user, address.port)
         for directives in self._files:
-            self._apply(directives, options)
-        return options
+            _apply(directives, options)
+        proxy_command = None
+        proxy = options.first("proxy")
+        if proxy and not hops and proxy.text.lower() != "none":
+            if proxy.keyword == "proxycommand":
+                proxy_command = options.expand(proxy.text)
+            else:
+                try:
+                    hops = tuple(map(parse_address, options.expand(proxy.words[0]).split(",")))
+                except InputError as error:
+                    raise proxy.error(error.cause.rstrip(".")) from error
+        if hops and depth == MAX_JUMPS:
+            raise InputError(
+                f"The way to {address.host} has more than {MAX_JUMPS} jump hosts, or is a loop.",
+                "In ~/.ssh/config, give the jump host itself `ProxyJump none`.",
+            )
+        hostname, port = options.hostname, options.port
+        plain_name = hostname if port == 22 else f"[{hostname}]:{port}"
+        identities = [directive.words[0] for directive in options.every("identityfile")]
+        keepalive = options.number("serveraliveinterval", KEEPALIVE_SECONDS)
+        return SshRoute(
+            hostname=hostname,
+            port=port,
+            user=options.user,
+            jump=self.route_to(hops[-1], hops[:-1], depth + 1) if hops else None,
+            proxy_command=proxy_command,
+            identities=tuple(map(options.path, identities or _DEFAULT_IDENTITIES)),
+            identities_only=options.flag("identitiesonly"),
+            agent_socket=_agent_socket(options),
+            batch_mode=options.flag("batchmode"),
+            key_name=options.word("hostkeyalias", plain_name).lower(),
+            user_known_hosts=_known_hosts(options, "userknownhostsfile"),
+            system_known_hosts=_known_hosts(options, "globalknownhostsfile"),
+            hash_known_hosts=options.flag("hashknownhosts"),
+            host_key_checking=options.word("stricthostkeychecking", "ask").lower(),
+            connect_seconds=options.number("connecttimeout", CONNECT_SECONDS),
+            keepalive_seconds=keepalive,
+            silence_seconds=keepalive
+            * (options.number("serveralivecountmax", MISSED_KEEPALIVES) + 1),
+        )
 
-    def _apply(self, directives: Iterable[Directive], options: SshOptions) -> None:
-        active = True
-        for directive in directives:
-            if directive.keyword == "host":
-                active = matches(options.alias, directive.words)
-            elif directive.keyword == "match":
-                active = _criteria_hold(directive, options)
-            elif active and directive.keyword == "include":
-                self._apply(directive.included, options)
-            elif active:
-                options.add(directive)
+
+def _apply(directives: Iterable[Directive], options: SshOptions) -> None:
+    active = True
+    for directive in directives:
+        if directive.keyword == "host":
+            active = matches(options.alias, directive.words)
+        elif directive.keyword == "match":
+            active = _match_applies(directive, options)
+        elif active and directive.keyword == "include":
+            _apply(directive.included, options)
+        elif active:
+            options.add(directive)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -156,7 +239,7 @@ def _is_like(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
-def _criteria_hold(directive: Directive, options: SshOptions) -> bool:
+def _match_applies(directive: Directive, options: SshOptions) -> bool:
     subjects: dict[str, Callable[[], str]] = {
         "host": lambda: options.hostname,
         "originalhost": lambda: options.alias,
@@ -168,13 +251,13 @@ def _criteria_hold(directive: Directive, options: SshOptions) -> bool:
         criterion, _, value = word.removeprefix("!").partition("=")
         criterion = criterion.lower()
         if criterion in ("all", "final", "canonical"):
-            holds = criterion != "canonical"
+            is_met = criterion != "canonical"
         elif criterion == "exec":
-            holds = _succeeds(options.expand(value or next(words, "false")))
+            is_met = _succeeds(options.expand(value or next(words, "false")))
         else:
             patterns = (value or next(words, "")).split(",")
-            holds = criterion in subjects and matches(subjects[criterion](), patterns)
-        if holds == word.startswith("!"):
+            is_met = criterion in subjects and matches(subjects[criterion](), patterns)
+        if is_met == word.startswith("!"):
             return False
     return True
 
@@ -213,3 +296,16 @@ def _local_user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
         return str(os.getuid())
+
+
+def _known_hosts(options: SshOptions, keyword: str) -> tuple[Path, ...]:
+    directive = options.first(keyword)
+    names = directive.words if directive else _KNOWN_HOSTS[keyword]
+    return tuple(options.path(name) for name in names if name != "none")
+
+
+def _agent_socket(options: SshOptions) -> str | None:
+    chosen = options.word("identityagent", "SSH_AUTH_SOCK")
+    if chosen == "SSH_AUTH_SOCK":
+        return os.environ.get(chosen)
+    return None if chosen == "none" else str(options.path(chosen))

@@ -12,7 +12,7 @@ from paramiko.agent import AgentSSH
 
 from orchestrator.errors import Unreachable
 from orchestrator.events import Prompter
-from orchestrator.remote.transports.ssh.route import SshRoute
+from orchestrator.remote.transports.ssh.config_file import SshRoute
 from orchestrator.text import printable
 
 TRIES = 3
@@ -22,14 +22,14 @@ _UNREADABLE = (paramiko.SSHException, OSError, ValueError, IndexError, Unsupport
 
 
 class Credentials:
-    def __init__(self, prompter: Prompter, one_question: threading.Lock) -> None:
+    def __init__(self, prompter: Prompter, prompt_lock: threading.Lock) -> None:
         self._prompter = prompter
-        self._one_question = one_question
+        self._prompt_lock = prompt_lock
         self._keys: dict[Path, paramiko.PKey | None] = {}
         self._passwords: dict[str, str] = {}
 
     def log_in(self, session: paramiko.Transport, route: SshRoute) -> None:
-        """Raises EOFError if the link ends first."""
+        """Log in, or raise EOFError if the link ends first."""
         login = _Login(session, route.user)
         with _agent_keys(route.agent_socket) as agent_keys:
             for key in self._keys_to_offer(route, agent_keys):
@@ -51,20 +51,20 @@ class Credentials:
         self, route: SshRoute, agent_keys: tuple[paramiko.AgentKey, ...]
     ) -> Iterator[paramiko.PKey]:
         """Named keys come before the agent's others, since a server allows only a few tries."""
-        held = {key.get_base64(): key for key in agent_keys}
+        in_agent = {key.get_base64(): key for key in agent_keys}
         needing_passphrase = []
         for path in filter(Path.is_file, route.identities):
-            if key := held.pop(_public_key(path), None):
+            if key := in_agent.pop(_public_key(path), None):
                 yield key
                 continue
             try:
                 if loaded := self._load(path):
-                    held.pop(loaded.get_base64(), None)
+                    in_agent.pop(loaded.get_base64(), None)
                     yield loaded
             except paramiko.PasswordRequiredException:
                 needing_passphrase.append(path)
         if not route.identities_only:
-            yield from held.values()
+            yield from in_agent.values()
         for path in needing_passphrase:
             if unlocked := self._unlock(path, route):
                 yield unlocked
@@ -75,7 +75,7 @@ class Credentials:
         return self._keys[path]
 
     def _unlock(self, path: Path, route: SshRoute) -> paramiko.PKey | None:
-        with self._one_question:
+        with self._prompt_lock:
             if path not in self._keys:
                 key = None
                 for _ in range(TRIES):
@@ -90,7 +90,7 @@ class Credentials:
         if not login.accepts_password():
             return False
         for _ in range(TRIES):
-            with self._one_question:
+            with self._prompt_lock:
                 password = self._passwords.get(str(route)) or self._ask(
                     route, f"Password for {route}:"
                 )

@@ -12,14 +12,17 @@ import paramiko
 
 from orchestrator.errors import Unreachable
 from orchestrator.events import Prompter
-from orchestrator.remote.transports.address import parse_address
-from orchestrator.remote.transports.ssh.channels import silent_after_close
-from orchestrator.remote.transports.ssh.config_file import ConfigFile
+from orchestrator.remote.transports.ssh.config_file import ConfigFile, SshRoute
 from orchestrator.remote.transports.ssh.credentials import Credentials
 from orchestrator.remote.transports.ssh.host_keys import HostKeys
-from orchestrator.remote.transports.ssh.link import BROKEN, Link
-from orchestrator.remote.transports.ssh.route import SshRoute, find_route
-from orchestrator.remote.transports.ssh.wire import CommandWire, Wire, connect_tcp
+from orchestrator.remote.transports.ssh.link import (
+    BROKEN,
+    Link,
+    ProxyCommandSocket,
+    SshSocket,
+    connect_tcp,
+    silent_after_close,
+)
 from orchestrator.text import printable
 
 # One pass for cipher and checksum together: the quickest that paramiko has.
@@ -27,15 +30,15 @@ _FAST_CIPHER = "aes128-gcm@openssh.com"
 _REMEDY = "Check that it is on, and that `ssh` reaches it from this machine."
 
 
-class Redialling:
-    """Lets callers that waited for one attempt share its failure, not each sit out their own."""
+class DialLock:
+    """Allows one connection attempt at a time. Callers that waited for it share its failure."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._failure: tuple[float, Unreachable] | None = None
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         asked = time.monotonic()
         with self._lock:
             if self._failure and self._failure[0] > asked:
@@ -51,60 +54,57 @@ class Dialer:
     """Thread-safe. It asks the user one question at a time."""
 
     def __init__(self, prompter: Prompter) -> None:
-        one_question = threading.Lock()
-        self._host_keys = HostKeys(prompter, one_question)
-        self._credentials = Credentials(prompter, one_question)
-        self._config = ConfigFile()
+        prompt_lock = threading.Lock()
+        self._host_keys = HostKeys(prompter, prompt_lock)
+        self._credentials = Credentials(prompter, prompt_lock)
+        self.config = ConfigFile()
         self._jumps: dict[SshRoute, Link] = {}
-        self._jump_turns: dict[SshRoute, Redialling] = {}
-        self._wires: WeakSet[Wire] = WeakSet()
-        self._wires_lock = threading.Lock()
+        self._jump_locks: dict[SshRoute, DialLock] = {}
+        self._sockets: WeakSet[SshSocket] = WeakSet()
+        self._sockets_lock = threading.Lock()
         self._closed = False
-
-    def route_to(self, address: str) -> SshRoute:
-        return find_route(self._config, parse_address(address))
 
     def dial(self, route: SshRoute) -> Link:
         try:
             try:
                 return self._connect(route)
             except _LoginCutShort:
-                # sshd gives up on a login while a person thinks, but now the answers are known.
+                # sshd gives up on a login while the user types, but now the answers are cached.
                 return self._connect(route)
         except (*BROKEN, UnicodeError) as error:  # A name with an empty or overlong label.
             raise Unreachable(f"Cannot reach {route}: {_reason(error)}.", _REMEDY) from error
 
     def close(self) -> None:
         """Cut every connection, those of jump hosts and those still being made too."""
-        with self._wires_lock:
+        with self._sockets_lock:
             self._closed = True
-            wires = list(self._wires)
+            sockets = list(self._sockets)
         for link in list(self._jumps.values()):
             link.close()
-        for wire in wires:
-            wire.close()
+        for sock in sockets:
+            sock.close()
 
     def _connect(self, route: SshRoute) -> Link:
-        wire = self._lay_wire(route)
-        session = paramiko.Transport(wire)  # type: ignore[arg-type]
+        sock = self._open_socket(route)
+        session = paramiko.Transport(sock)  # type: ignore[arg-type]
         try:
-            with self._wires_lock:
+            with self._sockets_lock:
                 if self._closed:
                     raise EOFError("the program is ending")
-                self._wires.add(wire)
-            self._shake_hands(session, wire, route)
+                self._sockets.add(sock)
+            self._handshake(session, sock, route)
             self._host_keys.verify(route, session.get_remote_server_key())
             try:
                 self._credentials.log_in(session, route)
             except EOFError as error:
                 raise _LoginCutShort(*error.args) from error
-            return Link(route, session, wire)
+            return Link(route, session, sock)
         except BaseException:
-            wire.close()
+            sock.close()
             session.close()
             raise
 
-    def _shake_hands(self, session: paramiko.Transport, wire: Wire, route: SshRoute) -> None:
+    def _handshake(self, session: paramiko.Transport, sock: SshSocket, route: SshRoute) -> None:
         known = self._host_keys.known_types(route)
         security = session.get_security_options()
         security.ciphers = sorted(security.ciphers, key=lambda name: name != _FAST_CIPHER)
@@ -118,20 +118,20 @@ class Dialer:
         }
         session.banner_timeout = session.handshake_timeout = route.connect_seconds + 1
         session.auth_timeout = route.connect_seconds + route.silence_seconds
-        wire.limit_silence(route.connect_seconds)
+        sock.limit_silence(route.connect_seconds)
         try:
             session.start_client(timeout=4 * route.connect_seconds)
             session.get_remote_server_key()
         except BROKEN as error:
-            wire.close()
-            if wire.went_silent:
+            sock.close()
+            if sock.went_silent:
                 raise TimeoutError from error
-            raise EOFError(wire.complaint() or _reason(error)) from error
-        wire.limit_silence(math.inf)  # A person may be about to think.
+            raise EOFError(sock.error_output() or _reason(error)) from error
+        sock.limit_silence(math.inf)  # The user may now be prompted.
 
-    def _lay_wire(self, route: SshRoute) -> Wire:
+    def _open_socket(self, route: SshRoute) -> SshSocket:
         if route.proxy_command:
-            return CommandWire(route.proxy_command)
+            return ProxyCommandSocket(route.proxy_command)
         if not route.jump:
             return connect_tcp(route.hostname, route.port, route.connect_seconds)
         jump = self._jump_link(route.jump)
@@ -143,7 +143,7 @@ class Dialer:
         return _tunnel(self._jump_link(route.jump), route)
 
     def _jump_link(self, route: SshRoute) -> Link:
-        with self._jump_turns.setdefault(route, Redialling()).turn():
+        with self._jump_locks.setdefault(route, DialLock()).locked():
             if route not in self._jumps or not self._jumps[route].is_alive:
                 self._jumps[route] = self.dial(route)
             return self._jumps[route]
@@ -153,7 +153,7 @@ class _LoginCutShort(EOFError):
     pass
 
 
-def _tunnel(jump: Link, route: SshRoute) -> Wire:
+def _tunnel(jump: Link, route: SshRoute) -> SshSocket:
     try:
         channel = jump.session.open_channel(
             "direct-tcpip",
@@ -163,7 +163,7 @@ def _tunnel(jump: Link, route: SshRoute) -> Wire:
         )
     except BROKEN as error:
         raise EOFError(f"the jump host {jump.route} cannot connect to it") from error
-    return Wire(silent_after_close(channel))
+    return SshSocket(silent_after_close(channel))
 
 
 def _reason(error: BaseException) -> str:

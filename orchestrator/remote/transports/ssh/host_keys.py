@@ -16,11 +16,10 @@ from paramiko import PKey
 
 from orchestrator.errors import Unreachable
 from orchestrator.events import Prompter
-from orchestrator.remote.transports.ssh.config_file import matches
-from orchestrator.remote.transports.ssh.route import SshRoute
+from orchestrator.remote.transports.ssh.config_file import SshRoute, matches
 
-_CONSENTING = ("accept-new", "no", "off", "false")
-_FORBIDDING = ("yes", "true")
+_ACCEPTS_NEW = ("accept-new", "no", "off", "false")
+_REFUSES_NEW = ("yes", "true")
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,9 @@ class _Entry:
 
 
 class HostKeys:
-    def __init__(self, prompter: Prompter, one_question: threading.Lock) -> None:
+    def __init__(self, prompter: Prompter, prompt_lock: threading.Lock) -> None:
         self._prompter = prompter
-        self._one_question = one_question
+        self._prompt_lock = prompt_lock
         self._files: dict[Path, list[_Entry]] = {}
         self._accepted: dict[str, list[_Entry]] = {}
 
@@ -54,9 +53,9 @@ class HostKeys:
     def verify(self, route: SshRoute, key: PKey) -> None:
         if self._is_known(route, key):
             return
-        with self._one_question:
+        with self._prompt_lock:
             if not self._is_known(route, key):
-                self._obtain_consent(route, key)
+                self._confirm(route, key)
                 self._remember(route, key)
 
     def _is_known(self, route: SshRoute, key: PKey) -> bool:
@@ -79,11 +78,11 @@ class HostKeys:
             )
         return False
 
-    def _obtain_consent(self, route: SshRoute, key: PKey) -> None:
-        if route.host_key_checking in _CONSENTING:
+    def _confirm(self, route: SshRoute, key: PKey) -> None:
+        if route.host_key_checking in _ACCEPTS_NEW:
             return
         news = f"{route.key_name} is a new host. Its {key.get_name()} key is {key.fingerprint}."
-        may_ask = route.host_key_checking not in _FORBIDDING and not route.batch_mode
+        may_ask = route.host_key_checking not in _REFUSES_NEW and not route.batch_mode
         if not (may_ask and self._prompter.confirm(f"{news} Trust it?")):
             raise Unreachable(
                 f"{news} It was not accepted.",
@@ -95,7 +94,9 @@ class HostKeys:
         path = route.user_known_hosts[0] if route.user_known_hosts else Path(os.devnull)
         name = _hashed(route.key_name, os.urandom(20)) if route.hash_known_hosts else route.key_name
         entry = _Entry("", name, key.get_name(), key.get_base64(), path, 0)
-        with suppress(OSError):  # As with ssh, consent holds for this run even on a read-only home.
+        with suppress(
+            OSError
+        ):  # As with ssh, the answer lasts for this run even on a read-only home.
             path.parent.mkdir(mode=0o700, exist_ok=True)
             before = path.read_bytes() if path.is_file() else b""
             gap = "\n" if before and not before.endswith(b"\n") else ""

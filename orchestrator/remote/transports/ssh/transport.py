@@ -11,11 +11,10 @@ import paramiko
 
 from orchestrator.config.hosts import Host
 from orchestrator.errors import Unreachable
-from orchestrator.remote.transports.base import LinkLost
-from orchestrator.remote.transports.process import READ_BYTES, Process, ProcessTransport
-from orchestrator.remote.transports.ssh.channels import silent_after_close
-from orchestrator.remote.transports.ssh.dialer import Dialer, Redialling
-from orchestrator.remote.transports.ssh.link import BROKEN, Link
+from orchestrator.remote.transports.address import parse_address
+from orchestrator.remote.transports.base import READ_BYTES, LinkLost, Process, Transport
+from orchestrator.remote.transports.ssh.dialer import Dialer, DialLock
+from orchestrator.remote.transports.ssh.link import BROKEN, Link, silent_after_close
 from orchestrator.text import printable
 
 MAX_LINKS = 8
@@ -30,15 +29,15 @@ _MARK_LINE = f"{_MARK}\n".encode()
 _PREAMBLE = ("sh", "-c", f'echo {_MARK}; echo {_MARK} >&2; LC_ALL=C.UTF-8 exec "$@"', "sh")
 
 
-class SshTransport(ProcessTransport):
+class SshTransport(Transport):
     """Commands share one connection, or a few where sshd's MaxSessions allows no more on one."""
 
     def __init__(self, host: Host, dialer: Dialer, shut_down: threading.Event) -> None:
         super().__init__(host, shut_down)
         assert host.ssh is not None
         self._dialer = dialer
-        self._route = dialer.route_to(host.ssh)
-        self._redialling = Redialling()
+        self._route = dialer.config.route_to(parse_address(host.ssh))
+        self._dial_lock = DialLock()
         self._links: list[Link] = []
 
     def close(self) -> None:
@@ -75,7 +74,7 @@ class SshTransport(ProcessTransport):
                     raise _lost(self.host.name, "stopped answering") from None
 
     def _link_other_than(self, refused: set[Link]) -> Link | None:
-        with self._redialling.turn():
+        with self._dial_lock.locked():
             self._links = [link for link in self._links if link.is_alive]
             link = next((link for link in self._links if link not in refused), None)
             if link is None and len(self._links) < MAX_LINKS and len(refused) < MAX_LINKS:
@@ -84,7 +83,7 @@ class SshTransport(ProcessTransport):
             return link
 
     def _dial(self) -> Link:
-        """A name lookup, a connect or a question cannot be interrupted, only abandoned."""
+        """Dial in a thread that can be abandoned, since a lookup, connect or prompt blocks."""
         if threading.current_thread() is threading.main_thread():  # Ctrl-C does reach this one.
             return self._dialer.dial(self._route)
         link: Future[Link] = Future()
@@ -136,7 +135,7 @@ class _RemoteProcess:
             # paramiko closes a failed connection's channels a moment before it admits the failure.
             self._link.session.join(_SECONDS_BETWEEN_TRIES)
             if not self._link.is_alive:
-                silent = self._link.wire.went_silent
+                silent = self._link.sock.went_silent
                 raise _lost(self._host_name, "stopped answering" if silent else "dropped the link")
         if self._banners:
             said = printable(b"".join(self._banners).decode(errors="replace")).strip()[-500:]
@@ -151,7 +150,7 @@ class _RemoteProcess:
             self._channel.close()
 
     def _start(self) -> None:
-        """Not in the caller's thread: paramiko waits for the server's answer with no deadline."""
+        """Send the command. This runs in an I/O thread, since paramiko waits with no deadline."""
         command, self._command = self._command, None
         if command:
             try:

@@ -1,12 +1,24 @@
-"""Keep an SSD's network, and put TensorRT's plugins where the exporter's other parts were."""
+"""The `uff` task: turn a frozen SSD graph into `out/model.uff`, with no GPU.
 
+It keeps the SSD's network, and replaces the exporter's post-processing with TensorRT's plugins.
+"""
+
+from pathlib import Path
 from typing import Any, Dict, List, Sequence
 
-from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.framework.types_pb2 import DT_FLOAT
-
 from builders.errors import JobError
+from builders.report import OUT, write_atomically
+
+try:
+    import uff
+    from tensorflow.core.framework.graph_pb2 import GraphDef
+    from tensorflow.core.framework.node_def_pb2 import NodeDef
+    from tensorflow.core.framework.types_pb2 import DT_FLOAT
+except ImportError as error:
+    raise JobError(
+        f"Making a UFF file needs TensorFlow 1 and NVIDIA's uff package: {error}. "
+        "Name an x86 Docker host with --via, or use --route onnx."
+    ) from None
 
 INPUT, OUTPUT = "Input", "NMS"
 
@@ -19,9 +31,8 @@ _OLDER_NAMES = {
 _STALE_ATTRIBUTES = ("U", "_class", "_output_shapes")
 
 
-def for_plugins(frozen: bytes, spec: Dict[str, Any]) -> Any:
-    """A GraphDef from `Input` to `NMS`."""
-    original = GraphDef.FromString(frozen)
+def convert(spec: Dict[str, Any]) -> None:
+    original = GraphDef.FromString(Path(spec["graph"]).read_bytes())
     nodes = {node.name: node for node in original.node}
     nodes[spec["input"]["replaces"]] = _placeholder(spec["input"]["shape"])
     boxes = [_source(nodes, name).name for name in spec["box_heads"]]
@@ -30,7 +41,9 @@ def for_plugins(frozen: bytes, spec: Dict[str, Any]) -> Any:
     graph = GraphDef()
     graph.node.extend(_network(nodes, spec["box_heads"] + spec["class_heads"]))
     graph.node.extend(_postprocessing(boxes, scores, spec["plugin_fields"]))
-    return graph
+    write_atomically(
+        OUT / "model.uff", uff.from_tensorflow(graph, output_nodes=[OUTPUT], quiet=True)
+    )
 
 
 def _source(nodes: Dict[str, Any], tensor: str) -> Any:
@@ -45,7 +58,7 @@ def _source(nodes: Dict[str, Any], tensor: str) -> Any:
 
 
 def _network(nodes: Dict[str, Any], heads: Sequence[str]) -> List[Any]:
-    """What the heads need. Assertions hang on control edges, and so are left behind."""
+    """The nodes that the heads depend on. Ignoring control edges drops the assertions."""
     kept = {}
     pending = [_source(nodes, name) for name in heads]
     while pending:

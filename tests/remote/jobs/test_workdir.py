@@ -15,7 +15,7 @@ import pytest
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.job_format import JobSpec
 from orchestrator.locations import bundled
-from orchestrator.remote.jobs import follow as following
+from orchestrator.remote.jobs import follow
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job
 from orchestrator.remote.jobs.workdir import Workdir
@@ -170,7 +170,7 @@ def test_cancelling_stops_the_command_and_its_children(workspace, tmp_path):
 
 
 def test_a_job_that_was_never_started(workspace, monkeypatch):
-    monkeypatch.setattr(following, "SECONDS_TO_START", 0.1)
+    monkeypatch.setattr(follow, "SECONDS_TO_START", 0.1)
     for name in ("resumed", "cancelled"):
         workspace.submit(shell_job("true", name), IdleRunner(workspace.transport))
     assert "never started" in explain(workspace.wait("resumed"), None).cause
