@@ -11,7 +11,9 @@ from builders.onboard import command, container, disk
 from builders.onboard.disk import Json
 
 LOAD_SECONDS = 600
-CRASHES = {128 + number for number in (4, 6, 7, 8, 11)}  # SIGILL, ABRT, BUS, FPE and SEGV
+# SIGILL, TRAP, ABRT, BUS, FPE and SEGV. A container's first process ignores its own SIGABRT, so on
+# ARM its abort() ends in SIGTRAP.
+CRASHES = {128 + number for number in (4, 5, 6, 7, 8, 11)}
 
 
 class LoadFailure(NamedTuple):

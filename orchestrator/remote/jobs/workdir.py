@@ -11,19 +11,8 @@ from orchestrator import locations
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.events import SILENT, Reporter
 from orchestrator.remote.jobs.follow import Follower
-from orchestrator.remote.jobs.job import (
-    JOB_ID_PATTERN,
-    ContainerMounts,
-    Job,
-    JobStatus,
-    Launcher,
-)
-from orchestrator.remote.jobs.scripts import (
-    Reply,
-    bad_reply,
-    call_script,
-    read_reply,
-)
+from orchestrator.remote.jobs.job import JOB_ID_PATTERN, ContainerMounts, Job, JobStatus, Launcher
+from orchestrator.remote.jobs.scripts import Reply, bad_reply, call_script, read_reply
 from orchestrator.remote.jobs.transfer import (
     Bandwidth,
     Blob,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from orchestrator.images.catalogue import find_image
 from orchestrator.platforms.facts import DockerFacts, Facts
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import PYTHON, Job
+from orchestrator.remote.jobs.scripts import call_script
 from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.docker.api import ask_docker
 from orchestrator.remote.runners.docker.image_jobs import describe_image
@@ -76,6 +78,28 @@ def project(tmp_path, index, monkeypatch):
     }
     Path("orchestrate.toml").write_text(tomlkit.dumps(config))
     return tmp_path / "project"
+
+
+@pytest.fixture
+def docker_config(tmp_path, monkeypatch):
+    """The config.json of the Docker client, which does not exist yet."""
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    return tmp_path / "config.json"
+
+
+@pytest.fixture
+def dead_address():
+    """A port of ours that refuses connections."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield "{}:{}".format(*bound.getsockname())
+
+
+@pytest.fixture
+def unpullable_image(dockerd, dead_address):
+    tag = f"{dead_address}/base:1"
+    dockerd.docker("tag", BASE, tag)
+    return tag
 
 
 def runner_of(workspace, access=NO_GPU, image=BASE):
@@ -160,6 +184,53 @@ def test_a_container_has_no_network_and_no_privileges(workspace, dockerd, tmp_pa
     assert dockerd.inspect(container)["Config"]["Labels"] == {"trt-orchestrator.job": "job"}
 
 
+def test_the_docker_clients_proxies_do_not_reach_a_container(
+    workspace, dockerd, docker_config, dead_address
+):
+    proxy = f"http://me:{PROXY_PASSWORD}@{dead_address}"
+    proxies = dict.fromkeys(["httpProxy", "httpsProxy", "ftpProxy", "allProxy", "noProxy"], proxy)
+    docker_config.write_text(json.dumps({"proxies": {"default": proxies}}))
+    code = "import os; print(*os.environ.items())"
+    plain = dockerd.docker("run", "--rm", "--network=none", BASE, "python3", "-c", code)
+    assert PROXY_PASSWORD in plain
+
+    workspace.submit(script(code), runner_of(workspace))
+    status = workspace.wait("job")
+    assert (status.state, "HOME" in status.log_tail) == ("succeeded", True)
+    assert PROXY_PASSWORD not in status.log_tail
+    [container] = dockerd.containers()
+    assert PROXY_PASSWORD not in dockerd.docker("inspect", container)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("DOCKER_CONTENT_TRUST", "1"), ("DOCKER_DEFAULT_PLATFORM", "linux/s390x")]
+)
+def test_settings_for_pulls_do_not_stop_a_job_in_a_local_image(
+    workspace, docker_config, unpullable_image, monkeypatch, name, value
+):
+    monkeypatch.setenv(name, value)
+    workspace.submit(script("pass"), runner_of(workspace, image=unpullable_image))
+    assert workspace.wait("job").state == "succeeded"
+
+
+def test_an_image_that_was_removed_in_the_meantime_is_not_pulled(
+    workspace, dockerd, unpullable_image
+):
+    runner = runner_of(workspace, image=unpullable_image)
+    dockerd.docker("rmi", unpullable_image)
+    with pytest.raises(BuildFailed, match=r"(?i)refused: no such image"):
+        workspace.submit(script("pass"), runner)
+
+
+def test_a_refusal_is_given_in_the_daemons_words_alone(workspace):
+    access = GpuAccess({}, lent_files=("/no/such/file",))
+    with pytest.raises(BuildFailed) as raised:
+        workspace.submit(script("pass"), runner_of(workspace, access))
+    assert re.fullmatch(
+        "Docker on local refused: invalid mount .*/no/such/file", raised.value.cause
+    )
+
+
 def test_a_container_killed_by_its_memory_limit_is_reported_as_such(workspace):
     runner = runner_of(workspace)
     workspace.submit(script("hoard = b'x' * (1 << 30)"), runner)
@@ -180,6 +251,26 @@ def test_clients_that_start_one_job_at_once_run_it_once(workspace, tmp_path):
     assert workspace.wait("job").state == "succeeded"
     workspace.collect("job", tmp_path / "out")
     assert (tmp_path / "out" / "runs").read_text() == "x"
+
+
+@pytest.mark.parametrize("moment", ["create", "start"])
+def test_a_client_that_loses_a_race_for_the_container_tries_again(
+    workspace, dockerd, monkeypatch, moment
+):
+    """Another client takes the name just before `create`, or removes ours just before `start`."""
+    runner, replies = runner_of(workspace), []
+
+    def interfering(*arguments, **options):
+        if not replies and moment == "create":
+            dockerd.docker("create", "--name", runner.name_of("job"), BASE, "python3")
+        replies.append(call_script(*arguments, **options))
+        if len(replies) == 1 and moment == "start":
+            dockerd.docker("rm", runner.name_of("job"))
+        return replies[-1]
+
+    monkeypatch.setattr("orchestrator.remote.runners.docker.launcher.call_script", interfering)
+    workspace.submit(script("pass"), runner)
+    assert (workspace.wait("job").state, len(replies)) == ("succeeded", 2)
 
 
 def test_cancelling_ends_the_container(workspace, dockerd):

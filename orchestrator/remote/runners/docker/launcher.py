@@ -1,6 +1,5 @@
 """Starting each job as a detached container, and cleaning up after it."""
 
-import re
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -29,7 +28,6 @@ JOB_LABEL = f"{REPOSITORY}.job"
 SECONDS_TO_START = 120
 SECONDS_TO_EXIT = 5
 POLL_SECONDS = 0.05
-_LOST_RACE = re.compile(r"(?i)is already in use|no such container|marked for removal")
 
 
 class Containers:
@@ -93,29 +91,42 @@ class DockerLauncher(Containers):
         )
 
     def _launch(self, api: APIClient, job: Job, folder: str, old: dict[str, Any] | None) -> bool:
-        """False if another client got in between."""
+        """Create the container and start it. Return False if another client got in between."""
         if old:
             _remove_if_ended(api, old)
-        workdir, name = self._workdir, self.name_of(job.id)
-        mounts, host = workdir.mounts(), workdir.host
+        if not (container_id := self._create(api, job, folder)):
+            return False
+        try:
+            api.start(container_id)
+        except APIError as error:
+            if error.status_code in GONE_OR_BUSY:
+                return False
+            api.remove_container(container_id, v=True, force=True)
+            raise
+        return True
+
+    def _create(self, api: APIClient, job: Job, folder: str) -> str | None:
+        """Return the new container's id, or `None` if another client has taken its name."""
+        # `docker create` would pull a missing image, and has `--pull=never` only from 20.10.
+        api.inspect_image(self.image.reference)  # type: ignore[no-untyped-call]
+        transport, mounts = self._workdir.transport, self._workdir.mounts()
+        host = transport.host
         request = {
             "container": {"image": self.image.reference, **asdict(self._access)},
-            "name": name,
+            "name": self.name_of(job.id),
             "label": f"{JOB_LABEL}={job.id}",
             "folder": folder,
             "writable": [folder, mounts.cache, mounts.locks],
             "memory_mib": host.memory_limit_mib,
             "command": supervisor_argv("python3"),
         }
-        reply = call_script(workdir.transport, "container.start", request, deadline=SLOW_DEADLINE)
-        if (error := reply.get("error")) is None:
-            return True
-        if _LOST_RACE.search(str(error)):
-            return False
-        if created := inspect_or_none(api.inspect_container, name):
-            _remove_if_ended(api, created)
+        reply = call_script(transport, "container.create", request, deadline=SLOW_DEADLINE)
+        if container_id := reply.get("id"):
+            return str(container_id)
+        if "is already in use" in str(reply.get("error")):
+            return None
         raise explain_message(
-            f"Docker on {host.name} refused: {error}",
+            f"Docker on {host.name} refused: {reply.get('error')}",
             f"`orchestrate doctor --target {host.name}` checks its Docker.",
         )
 
