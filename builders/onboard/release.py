@@ -196,36 +196,6 @@ class ReleaseStep:
         self.deployment.save(pending=None, holds=holds[-MAX_HOLDS:], revision=revision)
 
 
-def _engine_values(field: str, record: Optional[Json]) -> Set[str]:
-    return {engine[field] for engine in record["engines"].values()} if record else set()
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
-    job = JobFolder(os.getcwd())
-    commands = json.loads(os.environ.pop("ORCHESTRATE_COMMANDS"))
-    step = ReleaseStep(dict(disk.read_json("job.json"), **commands))
-    outcome = {"status": "done"}  # type: Json
-    try:
-        step.run()
-    except Refusal as refusal:
-        outcome = vars(refusal)
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        reason = "the disk is full: {}".format(error.strerror) if full else str(error)
-        remedy = "Free some space there, or lower `keep`." if full else None
-        outcome = {"status": "failed", "reason": reason, "remedy": remedy}
-    outcome.update(release=step.deployment.current(), warnings=step.warnings)
-    # Nothing is left to collect, so the job may be pruned even if its client has gone.
-    disk.delete("in")
-    disk.touch(job.collected)
-    print("\noutcome " + json.dumps(outcome, ensure_ascii=False))
-
-
-if __name__ == "__main__":
-    main()
-
-
 def _assemble(deployment: DeploymentFolder, record: Json, files: Json) -> None:
     """Fill `deployment.incoming` with copies. With links, damage would spread between releases."""
     folder = deployment.incoming
@@ -259,3 +229,33 @@ def _copy(source: str, destination: str, sha256: str) -> None:
         "the copy of {} has the wrong hash".format(os.path.basename(destination)),
         "Run the same command again. If it recurs, check the device's storage.",
     )
+
+
+def _engine_values(field: str, record: Optional[Json]) -> Set[str]:
+    return {engine[field] for engine in record["engines"].values()} if record else set()
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
+    job = JobFolder(os.getcwd())
+    commands = json.loads(os.environ.pop("ORCHESTRATE_COMMANDS"))
+    step = ReleaseStep(dict(disk.read_json("job.json"), **commands))
+    outcome = {"status": "done"}  # type: Json
+    try:
+        step.run()
+    except Refusal as refusal:
+        outcome = vars(refusal)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        reason = "the disk is full: {}".format(error.strerror) if full else str(error)
+        remedy = "Free some space there, or lower `keep`." if full else None
+        outcome = {"status": "failed", "reason": reason, "remedy": remedy}
+    outcome.update(release=step.deployment.current(), warnings=step.warnings)
+    # Nothing is left to collect, so the job may be pruned even if its client has gone.
+    disk.delete("in")
+    disk.touch(job.collected)
+    print("\noutcome " + json.dumps(outcome, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    main()

@@ -162,7 +162,7 @@ def test_dockers_answers_are_read(tmp_path, monkeypatch, script, expected):
 def test_a_program_that_hangs_is_given_up_on():
     script = (
         "from builders.onboard import probe; probe.TIMEOUT_SECONDS = 0.2\n"
-        "print(probe.in_background(lambda: probe.ask('sleep', '600'))())"
+        "print(probe.in_background(lambda: probe.output_of('sleep', '600'))())"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     assert b"no answer in 0.2 s" in done.stdout

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -146,7 +147,8 @@ def test_the_build_that_follows_delivers_the_plugin_that_programs_load(tmp_path)
     twin.output(twin.node("Relu", [twin.input("Input", shape)], "NMS"), shape)
     double.twin(None, *twin.finish().save(tmp_path / "twin.onnx"))
     (tmp_path / native.source.file).touch()
-    job = {"task": "build", "generation": "trt6", "precision": "fp16", "source": native.source}
+    source = asdict(native.source)
+    job = {"task": "build", "generation": "trt6", "precision": "fp16", "source": source}
     (tmp_path / "job.json").write_text(json.dumps(job | {"plugins": ["flatten_concat"]}))
     environment = os.environ | double.env | {"PYTHONPATH": f"{ROOT}:{double.folder}"}
     subprocess.run([sys.executable, "-m", "builders"], cwd=tmp_path, env=environment, check=True)

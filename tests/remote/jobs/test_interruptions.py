@@ -29,7 +29,7 @@ with Connections() as connections:
     try:
         run_job(workspace, shell_job(script, inputs={"model": folder / "model"}))
         workspace.collect("job", folder / "out")
-        workspace.remove("job")
+        workspace.mark_collected("job")
     except Unreachable as error:
         sys.exit(error.exit_code)
 """
