@@ -21,20 +21,17 @@ class LoadFailure(NamedTuple):
     is_engine_fault: bool
 
 
-def is_engine_fault(job: str, exit_code: Optional[int]) -> bool:
+def is_engine_fault(error: Optional[Json], exit_code: Optional[int]) -> bool:
     """Whether a failed check says something about the engine, and not about the machine.
 
     A missing TensorRT, a failed `docker run` and a kill for lack of memory say nothing.
     """
-    error = _result(job).get("error")
-    if isinstance(error, dict):
-        return bool(error.get("stage") != "starting")
-    return exit_code in CRASHES
+    return bool(error["stage"] != "starting") if error else exit_code in CRASHES
 
 
 def judge(request: Json) -> Json:
     """Give the verdict to a host that has run the check as a job."""
-    return {"is_engine_fault": is_engine_fault(request["folder"], request["exit_code"])}
+    return {"is_engine_fault": is_engine_fault(request["error"], request["exit_code"])}
 
 
 def run(job: str, release: str, spec: Json, image: Optional[Json]) -> Optional[LoadFailure]:
@@ -48,7 +45,7 @@ def run(job: str, release: str, spec: Json, image: Optional[Json]) -> Optional[L
         ending = container.run(image, argv, job, LOAD_SECONDS, os.path.dirname(job), release)
     else:
         ending = command.run([sys.executable, "-m", "builders"], job, LOAD_SECONDS)
-    result = _result(job)
+    result = disk.read_json(os.path.join(job, "out", "result.json")) or {}
     if result.get("error"):
         message = str(result["error"]["message"])[: 2 * command.SHOWN_CHARACTERS]
     elif ending.failure or not result.get("loaded"):
@@ -56,9 +53,4 @@ def run(job: str, release: str, spec: Json, image: Optional[Json]) -> Optional[L
     else:
         return None
     has_hung = ending.code is None  # As the application would, with this engine.
-    return LoadFailure(message, has_hung or is_engine_fault(job, ending.code))
-
-
-def _result(job: str) -> Json:
-    result = disk.read_json(os.path.join(job, "out", "result.json"))
-    return result if isinstance(result, dict) else {}
+    return LoadFailure(message, has_hung or is_engine_fault(result.get("error"), ending.code))

@@ -115,13 +115,13 @@ class _EngineBuild:
         converted = self._convert(attempt.graph)
         request.require_unchanged(self._store.digests)
         caches, fingerprint = self._store.timing_caches, plan.environment.fingerprint
-        borrowed = caches.borrow(fingerprint, self._scratch)
+        sent = caches.copy_to(fingerprint, self._scratch)
         job = Job(
             # With the recipe, so that a job from another version is not taken for this one's.
             id=f"build-{digest_of([request.key, request.recipe, attempt.id])[:16]}",
             title=f"{plan.model.name} ({plan.options.precision}) for {plan.target.name}",
-            spec=attempt.spec(_build_spec(plan, converted, feeds, borrowed)),
-            inputs=converted.files | attempt.inputs | {p.name: p for p in (*borrowed, *feeds)},
+            spec=attempt.spec(_build_spec(plan, converted, feeds, sent)),
+            inputs=converted.files | attempt.inputs | {p.name: p for p in (*sent, *feeds)},
             ticket={"collect_with": self._context.collect_with},
         )
         # The host computes the reference's outputs while the target builds.
@@ -130,7 +130,7 @@ class _EngineBuild:
         )
         for stage, seconds in built.result.timings.items():
             self._log.spent(f"builder {stage}", seconds)
-        caches.keep(fingerprint, built.folder / "timing.cache", borrowed)
+        caches.store_merged(fingerprint, built.folder / "timing.cache", sent)
         if built.failure:
             mark_collected(job, plan.runner, self._context)
             raise built.failure

@@ -10,8 +10,7 @@ from orchestrator.building.context import Context
 from orchestrator.building.conversion import fitted_graph
 from orchestrator.building.native_route import uff_target
 from orchestrator.capabilities import capabilities_of, oldest_capabilities
-from orchestrator.dla.prediction import predict_placement
-from orchestrator.dla.rules import Chip
+from orchestrator.dla.prediction import Chip, predict_placement
 from orchestrator.errors import InputError
 from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import FORMATS, find_models

@@ -136,16 +136,17 @@ def run_engine(
     job = Job(job_id, "Load an engine", spec, inputs)
     done = run_job(job, runner, context.waiting(), scratch, fresh=True)
     try:
-        if done.failure and not _is_engine_fault(done.status, runner, context):
+        if done.failure and not _is_engine_fault(done, runner, context):
             raise done.failure
     finally:
         mark_collected(job, runner, context)
     return done
 
 
-def _is_engine_fault(status: JobStatus, runner: Runner, context: Context) -> bool:
+def _is_engine_fault(done: JobResult, runner: Runner, context: Context) -> bool:
     """The device's script decides, since a rollout must apply the same rule with no host."""
     transport = context.connections.open(runner.target.host)
-    request = {"folder": status.folder, "exit_code": status.exit_code}
+    error = done.result.error and {"stage": done.result.error.stage}
+    request = {"error": error, "exit_code": done.status.exit_code}
     reply = reconnecting(lambda: call_script(transport, "load_check.judge", request))
     return reply.get("is_engine_fault") is True

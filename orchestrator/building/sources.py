@@ -87,9 +87,10 @@ def get_or_build(key: str, sources: Iterable[EngineSource], context: Context) ->
         if stored := _from_store(key, context):
             return stored
         with build_lock(key, context):
-            if stored := _from_store(key, context):  # Another command has built it meanwhile.
-                return stored
             for source in sources:
+                # Another command may have stored it by now, or a source that failed afterwards.
+                if stored := _from_store(key, context):
+                    return stored
                 try:
                     with local_file_errors(context.store.root):
                         return source.fetch()
@@ -119,7 +120,7 @@ def build_lock(key: str, context: Context) -> Iterator[None]:
         if context.detach:
             raise Detached("that of another command on this machine")
 
-    with local_file_errors(context.store.root), context.store.building(key, before_waiting):
+    with local_file_errors(context.store.root), context.store.lock_key(key, before_waiting):
         yield
 
 

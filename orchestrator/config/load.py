@@ -140,13 +140,13 @@ def _read_table(kind: type[SettingT], table: Mapping[str, Any], path: Path, key:
     """Validate a table whose keys may be spelt as flags, and whose paths start at its file."""
     spelt = {name.replace("-", "_"): value for name, value in table.items()}
     setting = validate(kind, spelt, lambda inner: f"{path}: {f'{key}.{inner}'.strip('.')}")
-    paths = {name: beside(path, value) for name, value in setting if isinstance(value, Path)}
+    paths = {name: resolve_path(path, value) for name, value in setting if isinstance(value, Path)}
     if empty := next((name for name in paths if spelt.get(name) == ""), None):
         raise InputError(f"{path}: {key}.{empty} is empty.", "Give a path, or leave the key out.")
     return setting.model_copy(update=paths)
 
 
-def beside(config_path: Path, written: Path | str) -> Path:
+def resolve_path(config_path: Path, written: Path | str) -> Path:
     """Resolve a path written in the config file, relative to that file's folder."""
     text = str(written)
     return config_path.parent / (Path.home() / text[2:] if text.startswith("~/") else text)

@@ -14,7 +14,7 @@ from onnx import NodeProto, helper
 
 from orchestrator.arrays import Array
 from orchestrator.capabilities import TensorRTCapabilities
-from orchestrator.dla.rules import MAX_POOL_WINDOW, RULES
+from orchestrator.dla.prediction import MAX_POOL_WINDOW, RULES
 from orchestrator.graph.graph import Graph, Weight
 from orchestrator.graph.topology import Topology, attributes_of, with_nodes
 

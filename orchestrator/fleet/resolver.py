@@ -24,7 +24,6 @@ from orchestrator.fleet.survey import Device, Survey, probe_host, read_again
 from orchestrator.platforms.facts import Target
 from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.jobs.workdir import Workdir
-from orchestrator.store.engines import Entry
 
 MAX_HOSTS_TRIED = 3
 """The most devices to pull one engine from, and the most hosts to try building it on."""
@@ -153,9 +152,6 @@ class FleetBuildSource(EngineSource):
         return ResolvedEngine("build", self.host)
 
     def fetch(self) -> ResolvedEngine:
-        # The previous host may have built it, and dropped out while restarting its application.
-        if isinstance(entry := self._context.store.get(self._engine.key), Entry):
-            return ResolvedEngine("store").stored_as(entry)
         self._resolver_reporter.done()
         with ExitStack() as stack:
             stack.callback(self._context.reporter.done)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.config.load import Config, beside
+from orchestrator.config.load import Config, resolve_path
 from orchestrator.errors import InputError, suggest
 from orchestrator.formats import caffe, darknet, modnet, onnx, ssd
 from orchestrator.formats.base import Model
@@ -44,7 +44,7 @@ def find_models(
         options = overlay(Options.model_construct(**declared), overrides)
         source, name, root = entry.source, source, config.path.parent
         if _is_path(source):
-            source = str(beside(config.path, source))
+            source = str(resolve_path(config.path, source))
     paths = {key: value.absolute() for key, value in options if isinstance(value, Path)}
     options = options.model_copy(update=paths)
     folders = tuple(folder.absolute() for folder in folders or (root, root / "models"))

@@ -99,7 +99,7 @@ class Store:
         except OSError:  # A full disk has no room even for a folder, and needs this the most.
             shutil.rmtree(folder)
 
-    def building(
+    def lock_key(
         self, key: str, before_waiting: Callable[[], None]
     ) -> AbstractContextManager[None]:
         """Lock a key while its entry is made, so that a second command waits for it."""

@@ -25,7 +25,7 @@ class TimingCaches:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def borrow(self, fingerprint: Fingerprint, scratch: Path) -> list[Path]:
+    def copy_to(self, fingerprint: Fingerprint, scratch: Path) -> list[Path]:
         """Private copies of the intact caches, which another build cannot replace meanwhile."""
         copies = []
         for path in sorted((self._folder / fingerprint.id).glob("*.cache")):
@@ -37,12 +37,12 @@ class TimingCaches:
                     path.unlink()
         return copies
 
-    def keep(self, fingerprint: Fingerprint, merged: Path, borrowed: Iterable[Path]) -> None:
+    def store_merged(self, fingerprint: Fingerprint, merged: Path, sent: Iterable[Path]) -> None:
         """Caches only save time, so one that is absent or cannot be kept fails no build."""
         with suppress(OSError):
             if 0 < merged.stat().st_size <= MAX_CACHE_BYTES:
                 kept = self._write(fingerprint.id, merged.read_bytes())
-                for name in {path.name for path in borrowed} - {kept.name}:
+                for name in {path.name for path in sent} - {kept.name}:
                     kept.with_name(name).unlink(missing_ok=True)
 
     def export_to(self, archive: Path) -> int:

@@ -64,7 +64,7 @@ def test_one_build_serves_through_every_setback(board, model, tmp_path, monkeypa
     assert (checks["deserialised"].status, checks["accuracy"].status) == ("passed", "failed")
 
     key, said = orchestrator.engines()[0].key, []
-    with Store().building(key, pytest.fail):
+    with Store().lock_key(key, pytest.fail):
         assert build(force=True, detach=True, listener=said.append).status == "running"
     assert "waiting for another command that is building it" in [event.text for event in said]
 

@@ -46,7 +46,7 @@ def test_the_same_project_still_finds_its_engine_and_its_timings(store, tmp_path
     [model] = model_set.models
     identity = identify(model, model_set.options, manifest.fingerprint, store.digests)
     assert store.get(digest_of(identity)).manifest == manifest
-    assert len(store.timing_caches.borrow(manifest.fingerprint, tmp_path)) == 1
+    assert len(store.timing_caches.copy_to(manifest.fingerprint, tmp_path)) == 1
 
     shutil.copy(MANIFEST, tmp_path / "tiny.trt.json")
     require_replaceable(

@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
+from orchestrator.formats.ssd.frozen_graph import GraphDef
 from orchestrator.formats.ssd.model import load
-from orchestrator.formats.ssd.schema import GraphDef
 from orchestrator.options import Options
 from tests.support.data import DATA, ROOT
 from tests.support.requirements import require

@@ -8,8 +8,7 @@ import numpy as np
 
 from orchestrator.arrays import Array
 from orchestrator.formats.ssd.evaluator import Evaluator
-from orchestrator.formats.ssd.frozen_graph import Endpoints, FrozenGraph, Node
-from orchestrator.formats.ssd.schema import Value
+from orchestrator.formats.ssd.frozen_graph import Endpoints, FrozenGraph, Node, Value
 from orchestrator.options import MAX_SIDE, Size
 
 MAX_LAYERS = 10_000

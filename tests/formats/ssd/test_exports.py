@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from orchestrator.capabilities import capabilities_of
-from orchestrator.formats.ssd.schema import GraphDef
+from orchestrator.formats.ssd.frozen_graph import GraphDef
 from orchestrator.graph.reference import Reference
 from orchestrator.options import Options
 from tests.support.data import needs_data

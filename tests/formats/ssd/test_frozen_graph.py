@@ -7,9 +7,9 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.formats.ssd import evaluator, frozen_graph, layers
+from orchestrator.formats.ssd.frozen_graph import GraphDef
 from orchestrator.formats.ssd.native import native_obstacle
 from orchestrator.formats.ssd.pipeline_config import NmsSettings
-from orchestrator.formats.ssd.schema import GraphDef
 from tests.support.data import needs_data
 from tests.support.ssd import TRAINED, Draft, load_ssd
 
