@@ -88,6 +88,10 @@ def _result_tensor(engine: ExportedEngine) -> Tensor:
             f"{engine.name} does not say what its outputs mean.",
             "Build it with --preset, or with `layout` in orchestrate.toml; or use --format triton.",
         )
+    if not (head.is_classifier or head.deepstream_parser):
+        raise Blocked(
+            f"nvinfer has no parser for the {head.layout} layout.", "Use --format triton."
+        )
     is_readable = result is not None and result.dtype == "float32"
     if result and head.is_classifier:  # nvinfer takes each output's first axis for classes.
         is_readable &= len(engine.outputs) == 1 and set(engine.item_shape(result)[1:]) <= {1}

@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator import Blocked, InputError, export_engines
 from orchestrator.heads import head_of_preset
+from orchestrator.heads.darknet import DarknetHead
 from tests.support.exports import CLASSIFIER, export_one, write_engine
 
 
@@ -145,6 +146,12 @@ def test_an_engine_that_nvinfer_cannot_use_is_blocked(tmp_path, engine, cause):
         Exported(tmp_path, **engine)
     assert caught.value.remedy
     assert not (tmp_path / "out").exists()
+
+
+def test_a_head_with_no_parser_is_blocked(tmp_path, monkeypatch):
+    monkeypatch.setattr(DarknetHead, "deepstream_parser", None)
+    with pytest.raises(Blocked, match="no parser for the darknet layout"):
+        Exported(tmp_path)
 
 
 def test_two_builds_of_one_name_are_refused(tmp_path):

@@ -1,4 +1,4 @@
-"""Fixtures for tests of dispatch. A conftest.py imports those that its folder needs."""
+"""Fixtures for tests of `remote/`. A conftest.py imports those that its folder needs."""
 
 import pytest
 

@@ -39,6 +39,10 @@ def test_the_manifest_opens_whole():
     assert Options.model_validate(read.options).workspace == 512
 
 
+def test_a_manifests_path_may_be_text():
+    assert orchestrator.read_manifest(str(MANIFEST)) == orchestrator.read_manifest(MANIFEST)
+
+
 def test_the_same_project_still_finds_its_engine_and_its_timings(store, tmp_path):
     """A changed key would rebuild every fleet."""
     manifest = orchestrator.read_manifest(MANIFEST)

@@ -1,0 +1,33 @@
+"""What lets a head be added in one file and a line of options.py."""
+
+import re
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from orchestrator.heads import HEADS, RAW, head_for
+from orchestrator.options import Layout, Preset, Size
+from tests.support.data import ROOT
+
+
+def test_each_layout_and_each_preset_has_exactly_one_head():
+    assert [head.layout for head in HEADS.values()] == list(get_args(Layout))
+    presets = [preset for head in HEADS.values() for preset in head.presets]
+    assert sorted(presets) == sorted(get_args(Preset))
+
+
+def test_a_layout_from_a_later_manifest_is_read_as_plain_tensors():
+    assert head_for("from-the-future") is RAW
+
+
+def test_the_contributing_pages_head_verifies_and_scores():
+    page, module = (ROOT / "docs" / "contributing.md").read_text(), {}
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], module)
+    head, size = module["HEAD"], Size(200, 100)
+    rows = np.array([[20, 10, 60, 50, 0.9, 2], [100, 40, 180, 90, 0.8, 0]], np.float32)
+    moved = rows + np.array([50, 0, 50, 0, 0, 0], np.float32)
+    assert head.detect(rows, size).boxes[0] == pytest.approx([0.1, 0.1, 0.3, 0.5])
+    verdicts = [head.match([rows], [other], size, "fp16").status for other in (rows[::-1], moved)]
+    assert verdicts == ["passed", "failed"]
+    assert head.score([({"y": rows}, {"y": moved})], size).drop == 100
