@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, TypedDict
 
 from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
 
 from orchestrator.errors import InputError
 from orchestrator.options import OPTIONS, Generation, Options
 from orchestrator.text import read_text
-from orchestrator.values import Record, Text
+from orchestrator.values import Record, Seconds, Tensor, Text
 
 MAX_RESULT_BYTES = 64 << 20
 # What reaches a manifest is bounded, since one that is too large to read back is never cached.
@@ -18,7 +18,6 @@ MAX_WARNINGS = 200
 MAX_TENSORS = 4096
 MAX_STAGES = 100
 
-Seconds = Annotated[float, Field(allow_inf_nan=False)]
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -119,13 +118,6 @@ class UffSpec(JobSpec):
     box_heads: list[str]
     class_heads: list[str]
     plugin_fields: dict[str, dict[str, Any]]
-
-
-class Tensor(Record):
-    name: str
-    direction: Literal["input", "output"]
-    dtype: str
-    shape: tuple[int, ...] = Field(description="-1 is a dynamic dimension.")
 
 
 class BuilderError(Record):

@@ -1,15 +1,16 @@
-"""Immutable values: the bases of those that users write and the store keeps, and `Check`."""
+"""Immutable values: bases for those that users write or the store keeps, and a few shared ones."""
 
 import hashlib
 import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from orchestrator.text import one_line
 
 Version = tuple[int, ...]
+Seconds = Annotated[float, Field(allow_inf_nan=False)]
 Text = Annotated[str, AfterValidator(one_line)]
 """Text from a device, made short and safe to print."""
 
@@ -51,3 +52,10 @@ class Check(Record):
     @classmethod
     def judged(cls, failure: str | None, **figures: Any) -> "Check":
         return cls(status="failed" if failure else "passed", reason=failure, figures=figures)
+
+
+class Tensor(Record):
+    name: str
+    direction: Literal["input", "output"]
+    dtype: str
+    shape: tuple[int, ...] = Field(description="-1 is a dynamic dimension.")

@@ -9,17 +9,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.config.load import Config
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.events import SILENT, Reporter
 from orchestrator.locations import PACKAGE
 from orchestrator.platforms.facts import Target
-from orchestrator.remote.jobs.transfer import Bandwidth
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.remote.transports.connections import Connections
 from orchestrator.store.engines import Store
 from orchestrator.store.manifest import Command
+
+if TYPE_CHECKING:
+    from orchestrator.remote.jobs.transfer import Bandwidth
+
+
+class Detached(Exception):
+    """The job is under way, and the user asked not to wait for it."""
 
 
 def current_command() -> Command:
@@ -40,7 +47,7 @@ class Context:
     force: bool = False
     """Build even what the store has, and replace any file."""
     detach: bool = False
-    bandwidth: Bandwidth | None = None
+    bandwidth: "Bandwidth | None" = None
     command: Command = field(default_factory=current_command)
     started: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
     running: dict[str, str] = field(default_factory=dict)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.building.context import Context
-from orchestrator.building.conversion import ConvertedModel, convert_for_build, fitted_graph
+from orchestrator.building.conversion import fitted_graph
+from orchestrator.building.job_inputs import ConvertedModel, convert_natively, convert_to_onnx
 from orchestrator.building.jobs import JobResult, mark_collected, run_engine, run_job
-from orchestrator.building.native_route import convert_natively
 from orchestrator.building.request import BuildRequest
 from orchestrator.errors import BuildFailed
 from orchestrator.events import BuildLog
@@ -143,7 +143,7 @@ class _EngineBuild:
         assert graph
         plan = self._plan
         with self._log.timing("converting"):
-            return convert_for_build(
+            return convert_to_onnx(
                 plan.model, graph, plan.route, plan.options.precision, self._scratch
             )
 

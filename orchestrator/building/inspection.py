@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.building.context import Context
 from orchestrator.building.conversion import fitted_graph
-from orchestrator.building.native_route import uff_target
+from orchestrator.building.job_inputs import uff_target
 from orchestrator.capabilities import capabilities_of, oldest_capabilities
 from orchestrator.dla.prediction import Chip, predict_placement
 from orchestrator.errors import InputError

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.building.context import Context
+from orchestrator.building.context import Context, Detached
 from orchestrator.errors import BuildFailed, OrchestrateError
 from orchestrator.images.recipe import ImageFacts
 from orchestrator.job_format import BuilderResult, RunSpec, read_result
@@ -18,10 +18,6 @@ from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.base import Runner
 from orchestrator.remote.transports.base import reconnecting
 from orchestrator.values import digest_of
-
-
-class Detached(Exception):
-    """The job is under way, and the user asked not to wait for it."""
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.building.context import Context, local_file_errors
-from orchestrator.building.jobs import Detached
+from orchestrator.building.context import Context, Detached, local_file_errors
 from orchestrator.building.request import BuildRequest
 from orchestrator.building.results import BuildResult
 from orchestrator.building.sources import MAX_PARALLEL_BUILDS, BuildSource, get_or_build, preview

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from orchestrator.building.context import Context, local_file_errors
-from orchestrator.building.jobs import Detached
+from orchestrator.building.context import Context, Detached, local_file_errors
 from orchestrator.building.request import BuildRequest
 from orchestrator.errors import Blocked, OrchestrateError
 from orchestrator.store.engines import DamagedEntry, Entry, Store

@@ -12,9 +12,8 @@ from orchestrator.errors import Blocked, InputError
 from orchestrator.export.engine import LABELS_FILE, ExportedEngine
 from orchestrator.export.folder import Content, ExportFolder
 from orchestrator.heads import RAW
-from orchestrator.job_format import Tensor
 from orchestrator.options import Preprocessing
-from orchestrator.values import parse_version
+from orchestrator.values import Tensor, parse_version
 
 Properties = dict[str, object]
 

@@ -8,8 +8,8 @@ from orchestrator.export.folder import Content, FileCopy
 from orchestrator.files import sha256_of
 from orchestrator.heads import head_for
 from orchestrator.heads.base import Head
-from orchestrator.job_format import Tensor
 from orchestrator.store.manifest import Manifest
+from orchestrator.values import Tensor
 
 LABELS_FILE = "labels.txt"
 _REBUILD = "Build the engine again."

@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.errors import Blocked, InputError
 from orchestrator.export.engine import LABELS_FILE, ExportedEngine
 from orchestrator.export.folder import Content, ExportFolder
-from orchestrator.job_format import Tensor
+from orchestrator.values import Tensor
 
 _VERSION = "1"
 _DATA_TYPES = {

@@ -18,10 +18,9 @@ from pydantic import (
 
 from orchestrator.errors import InputError
 from orchestrator.fleet.desired import DesiredEngine, release_id
-from orchestrator.job_format import Tensor
 from orchestrator.store.manifest import FileName, Manifest, Sha256, parse_manifest
 from orchestrator.text import printable
-from orchestrator.values import Record, digest_of
+from orchestrator.values import Record, Tensor, digest_of
 
 FORMAT_VERSION = 1
 MAX_TEXT_CHARACTERS = 2000

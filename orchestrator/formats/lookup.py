@@ -8,7 +8,6 @@ from orchestrator.config.load import Config, resolve_path
 from orchestrator.errors import InputError, suggest
 from orchestrator.formats import caffe, darknet, modnet, onnx, ssd
 from orchestrator.formats.base import Model
-from orchestrator.formats.zoo import catalog_entry_for
 from orchestrator.options import Options
 
 # A conventional name is looked up in this order.
@@ -86,6 +85,8 @@ def _find(name: str, folders: Sequence[Path], options: Options, config: Config) 
             return models
     if Path(name).is_file():  # Such as yolov8n.pt, for which the error says what to do.
         return [_load(Path(name), options, None)]
+    from orchestrator.formats.zoo import catalog_entry_for
+
     cause = f"There is no model {name!r} in {' or '.join(map(str, folders))}."
     if entry := catalog_entry_for(name):
         raise InputError(cause, f"Run `orchestrate fetch {entry.name}`, or use --models-dir.")

@@ -1,7 +1,7 @@
 """A pure function from a model, options and a target to what will be done."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.capabilities import capabilities_of
 from orchestrator.errors import Blocked
@@ -13,10 +13,11 @@ from orchestrator.planning.route import check_options, choose_route
 from orchestrator.platforms.environment import choose_environment
 from orchestrator.platforms.facts import Environment, Target
 from orchestrator.platforms.hardware import check_hardware, workspace_mib
-from orchestrator.remote.runners import runner_for
-from orchestrator.remote.runners.base import Runner
 from orchestrator.strategies import strategy_for
 from orchestrator.strategies.base import Strategy
+
+if TYPE_CHECKING:
+    from orchestrator.remote.runners.base import Runner
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Plan:
         return strategy_for(self.options)
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> "Runner":
+        from orchestrator.remote.runners import runner_for  # A cached build starts no job.
+
         return runner_for(self.target, self.environment)
 
     def summary(self) -> dict[str, Any]:

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 from pydantic import AwareDatetime, Field, ValidationError
 
 from orchestrator.errors import InputError
-from orchestrator.job_format import Seconds, Tensor
 from orchestrator.platforms.facts import Facts, Fingerprint
 from orchestrator.text import read_text
-from orchestrator.values import Check, Record
+from orchestrator.values import Check, Record, Seconds, Tensor
 
 SCHEMA_VERSION = 1
 MAX_CLASSES = 1 << 24

@@ -12,12 +12,12 @@ from orchestrator.data.files import content_digest
 from orchestrator.events import BuildLog
 from orchestrator.files import Digest, sha256_of
 from orchestrator.formats.base import Model, Route
-from orchestrator.job_format import BuilderResult, BuildSpec
 from orchestrator.options import OPTIONS, Options
 from orchestrator.values import Check
 
 if TYPE_CHECKING:
     from orchestrator.graph.graph import Graph
+    from orchestrator.job_format import BuilderResult, BuildSpec
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads.base import Comparison
 from orchestrator.heads.detector import DetectorHead
-from orchestrator.job_format import BuilderResult, Tensor
+from orchestrator.job_format import BuilderResult
 from orchestrator.options import Precision
-from orchestrator.values import Check
+from orchestrator.values import Check, Tensor
 from orchestrator.verification.feeds import make_feeds, read_outputs, write_tensors
 
 GPU_CHECKS = ("deserialised", "bindings", "accuracy", "detections", "latency")

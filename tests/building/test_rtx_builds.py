@@ -75,6 +75,7 @@ def test_an_unchanged_build_reads_no_weights_and_loads_no_heavy_library():
         "loaded numpy.",
         "loaded onnx.",
         "loaded paramiko.",
+        "loaded orchestrator.remote.jobs.",
     ):
         assert unwanted not in done.stderr
 

@@ -58,7 +58,7 @@ def uff_without_docker(tmp_path, monkeypatch):
     box, _ = turing_box(folder, "trt8")
     path = {"PYTHONPATH": os.fspath(ROOT / "tests" / "doubles" / "uff_package")}
     target = box.model_copy(update={"host": host_with(folder, tensorflow_python(), path)})
-    native = "orchestrator.building.native_route"
+    native = "orchestrator.building.job_inputs"
     monkeypatch.setattr(f"{native}.uff_target", lambda *_: target)
     monkeypatch.setattr(
         f"{native}.uff_environment",

@@ -7,8 +7,8 @@ from orchestrator.errors import BuildFailed
 from orchestrator.formats.onnx.model import load
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.heads import head_for
-from orchestrator.job_format import Tensor
 from orchestrator.options import Options, Size
+from orchestrator.values import Tensor
 from orchestrator.verification.feeds import read_tensors, write_tensors
 from orchestrator.verification.verifier import Verifier, compare_bindings
 from tests.support.onnx_models import write_onnx

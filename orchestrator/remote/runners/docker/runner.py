@@ -1,4 +1,4 @@
-"""The docker runner. Planning imports it, so it imports the Docker SDK only when it is used."""
+"""The docker runner. It imports the Docker SDK only when a job needs it."""
 
 from dataclasses import dataclass
 

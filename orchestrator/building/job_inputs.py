@@ -1,11 +1,16 @@
-"""The native route: a model's files for TensorRT's own Caffe or UFF parser."""
+"""A model as a build job takes it: an ONNX file, or the files of TensorRT's Caffe or UFF parser."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.building.context import Context, one_target
-from orchestrator.building.conversion import ConvertedModel
+from orchestrator.building.conversion import write_graph
 from orchestrator.building.jobs import mark_collected, run_job
-from orchestrator.job_format import UffSpec
+from orchestrator.formats.base import Model, Route
+from orchestrator.graph.graph import Graph
+from orchestrator.job_format import CaffeSource, OnnxSource, UffSource, UffSpec
+from orchestrator.options import Precision, ShapeRange
 from orchestrator.planning.plan import Plan
 from orchestrator.platforms.environment import uff_environment
 from orchestrator.platforms.facts import Target
@@ -14,6 +19,31 @@ from orchestrator.remote.runners import runner_for
 from orchestrator.values import digest_of
 
 UFF_FILE = "model.uff"
+
+
+@dataclass(frozen=True)
+class ConvertedModel:
+    """A model as a build job takes it."""
+
+    source: OnnxSource | CaffeSource | UffSource
+    files: dict[str, Path]
+    fp32_tensors: Sequence[str] = ()
+    profile: dict[str, ShapeRange] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    """The reference's name for each output of the engine, where a parser renames them."""
+
+
+def convert_to_onnx(
+    model: Model, graph: Graph, route: Route, precision: Precision, folder: Path
+) -> ConvertedModel:
+    # The other generations take FP16 from a builder flag.
+    fp16 = precision == "fp16" and route.tensorrt.strongly_typed
+    files = write_graph(graph, route, folder / "model.onnx", fp16=fp16)
+    profile, max_batch = model.profile, None
+    if profile and not route.tensorrt.at_least(7):  # These drop the batch axis, and need its limit.
+        profile, max_batch = {}, max(shapes.max[0] for shapes in profile.values())
+    source = OnnxSource(file="in/model.onnx", tail=graph.plugin_tail, max_batch=max_batch)
+    return ConvertedModel(source, {p.name: p for p in files}, sorted(graph.fp32_tensors), profile)
 
 
 def convert_natively(plan: Plan, context: Context, scratch: Path) -> ConvertedModel:
