@@ -82,9 +82,9 @@ PAIRINGS = [
     Pairing("DarkNet YOLO", "`--decode plugin`", write_model, {"decode": "plugin"}, True),
     Pairing("Any ONNX", "", onnx),
     Pairing("Caffe", "`--route native`", caffe, {"route": "native"}, True),
-    Pairing("Caffe", "`--route onnx`", caffe, {"route": "onnx"}),
+    Pairing("Caffe", "`--route onnx`", caffe, {"route": "onnx"}, True),
     Pairing("SSD", "`--route native`", ssd, {"route": "native"}),
     Pairing("SSD", "`--route onnx`", ssd, {"route": "onnx"}, True, ("trt8", "trt10")),
     Pairing("SSD", "`--raw-outputs`", ssd, {"raw_outputs": True}),
-    Pairing("MODNet", "", modnet),
+    Pairing("MODNet", "", modnet, ran_on_gpu=True),
 ]
