@@ -76,7 +76,7 @@ class _EngineBuild:
         manifest = self._manifest(model, built, files, checks, accepted)
         names = (file.file for file in manifest.delivered)
         entry = self._store.add(manifest, dict(zip(names, files, strict=True)))
-        self._mark_collected()
+        self._allow_pruning()
         return entry
 
     def _prepare(self) -> None:
@@ -100,10 +100,10 @@ class _EngineBuild:
         )
         attempt = attempts.first()
         while True:
-            more = attempts.feeds() if verifier else []
-            feeds = [*verifier.write_feeds(scratch), *more] if verifier else []
+            extra_feeds = attempts.feeds() if verifier else []
+            feeds = [*verifier.write_feeds(scratch), *extra_feeds] if verifier else []
             built = self._run_job(attempt, feeds)
-            outputs = verifier.later_outputs(built.folder, len(more)) if verifier else None
+            outputs = verifier.extra_outputs(built.folder, len(extra_feeds)) if verifier else None
             with self._rejecting_on_failure():
                 verdict = attempts.review(built.folder, built.result, outputs)
             if isinstance(verdict, Accepted):
@@ -115,13 +115,13 @@ class _EngineBuild:
         converted = self._convert(attempt.graph)
         request.require_unchanged(self._store.digests)
         caches, fingerprint = self._store.timing_caches, plan.environment.fingerprint
-        sent = caches.copy_to(fingerprint, self._scratch)
+        timing_files = caches.copy_to(fingerprint, self._scratch)
         job = Job(
             # With the recipe, so that a job from another version is not taken for this one's.
             id=f"build-{digest_of([request.key, request.recipe, attempt.id])[:16]}",
             title=f"{plan.model.name} ({plan.options.precision}) for {plan.target.name}",
-            spec=attempt.spec(_build_spec(plan, converted, feeds, sent)),
-            inputs=converted.files | attempt.inputs | {p.name: p for p in (*sent, *feeds)},
+            spec=attempt.spec(_build_spec(plan, converted, feeds, timing_files)),
+            inputs=converted.files | attempt.inputs | {p.name: p for p in (*timing_files, *feeds)},
             ticket={"collect_with": self._context.collect_with},
         )
         # The host computes the reference's outputs while the target builds.
@@ -130,7 +130,7 @@ class _EngineBuild:
         )
         for stage, seconds in built.result.timings.items():
             self._log.spent(f"builder {stage}", seconds)
-        caches.store_merged(fingerprint, built.folder / "timing.cache", sent)
+        caches.store_merged(fingerprint, built.folder / "timing.cache", timing_files)
         if built.failure:
             mark_collected(job, plan.runner, self._context)
             raise built.failure
@@ -225,10 +225,10 @@ class _EngineBuild:
         try:
             yield
         except BuildFailed:
-            self._mark_collected()
+            self._allow_pruning()
             raise
 
-    def _mark_collected(self) -> None:
+    def _allow_pruning(self) -> None:
         for job in self._succeeded:
             mark_collected(job, self._plan.runner, self._context)
 

@@ -72,9 +72,11 @@ def build_matrix(
     ]
     groups = [group for group in planned if isinstance(group, BuildGroup)]
     require_distinct_destinations(groups)
-    done = iter([_preview(g, context) for g in groups] if dry_run else run_builds(groups, context))
-    results = [next(done) if isinstance(group, BuildGroup) else group for group in planned]
-    return [result for each in results for result in each] + unavailable
+    done = [_dry_run(g, context) for g in groups] if dry_run else run_builds(groups, context)
+    results: list[BuildResult] = []
+    for group in planned:  # Blocked groups keep their place among the results.
+        results += done.pop(0) if isinstance(group, BuildGroup) else group
+    return results + unavailable
 
 
 def plan_group(
@@ -109,7 +111,7 @@ def require_distinct_destinations(groups: Sequence[BuildGroup]) -> None:
                 )
 
 
-def _preview(group: BuildGroup, context: Context) -> list[BuildResult]:
+def _dry_run(group: BuildGroup, context: Context) -> list[BuildResult]:
     from orchestrator.building.inspection import dry_run
 
     results = []
@@ -126,7 +128,7 @@ def _preview(group: BuildGroup, context: Context) -> list[BuildResult]:
 
 
 def run_builds(groups: Sequence[BuildGroup], context: Context) -> list[list[BuildResult]]:
-    """Groups that need the same engine queue on the first one's host, which builds it for all."""
+    """Groups with the same first engine run in turn, so that one host builds for them all."""
     hosts: dict[str, str] = {}
     for group in groups:
         hosts.setdefault(group.requests[0].key, group.target.host.name)

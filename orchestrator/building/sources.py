@@ -80,14 +80,14 @@ class BuildSource(EngineSource):
 
 
 def get_or_build(key: str, sources: Iterable[EngineSource], context: Context) -> ResolvedEngine:
-    """A failure is returned, not raised. Producing `sources` may raise too."""
+    """Try the store, then each source. Errors go into the result; only `Detached` is raised."""
     failures: list[ResolvedEngine] = []
     try:
         if stored := _from_store(key, context):
             return stored
         with build_lock(key, context):
             for source in sources:
-                # Another command may have stored it by now, or a source that failed afterwards.
+                # It may be stored by now: by another command, or by a source that then failed.
                 if stored := _from_store(key, context):
                     return stored
                 try:

@@ -39,7 +39,7 @@ class Head:
     includes_nms: ClassVar[bool] = False
     has_background_class: ClassVar[bool] = False
     """Whether class 0 is the background, which labels and names files leave out."""
-    pins_decode: ClassVar[bool] = False
+    fp32_postprocessing: ClassVar[bool] = False
     """Whether an ONNX model's nodes after its last trained layers must stay in FP32."""
     deepstream_parser: ClassVar[str | None] = None
     """A function of export/parser/parser.cpp."""
@@ -70,6 +70,7 @@ class Head:
             return self.compare_tensors(run.expected, run.actual, run.precision)
         rows = [{k: v for k, v in each.items() if k in run.reordered} for each in run.expected]
         rest = [{k: v for k, v in each.items() if k not in run.reordered} for each in run.expected]
+        # Without the reordered outputs, the first of the rest does not have this head's layout.
         return _combined(
             compare_rows(rows, run.actual, run.batches, run.precision),
             Head().compare_tensors(rest, run.actual, run.precision),
@@ -88,6 +89,7 @@ class Head:
 
     def distortion(self, fp32: Tensors, int8: Tensors, size: Size) -> float:
         """How far one image's outputs moved. Unlike `score` it is smooth, so few images suffice."""
+        # 1.0 makes integer and boolean outputs floats, which can be subtracted.
         return sum(squared(fp32[k] - 1.0 * int8[k]) / (squared(fp32[k]) or 1) for k in fp32)
 
 

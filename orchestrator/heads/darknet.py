@@ -19,8 +19,6 @@ class DarknetHead(DetectorHead):
         return math.prod(shape) % len(COLUMNS) == 0
 
     def decode(self, output: Array, size: Size) -> Detections:
-        if not self.fits(output.shape):
-            raise self.wrong_layout(output)
         rows = output.reshape(-1, len(COLUMNS))
         boxes = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]])
         return Detections(boxes, rows[:, 4] * rows[:, 6], rows[:, 5].round().astype(int))

@@ -31,22 +31,28 @@ DOUBTFUL_SCORE = 0.15
 
 class DetectorHead(Head, ABC):
     is_detector = True
-    pins_decode = True
+    fp32_postprocessing = True
     smallest_scale = SMALLEST_DETECTOR_SCALE
     min_overlap: ClassVar[float] = 0.8
     """The IoU at which an engine's box matches the reference's."""
 
     @abstractmethod
     def decode(self, output: Array, size: Size) -> Detections:
-        """Every row of one image's float32 output, before any threshold or NMS."""
+        """Every row of one image's float32 output, which `fits`, before any threshold or NMS."""
 
     def candidates(self, output: Array, size: Size) -> Detections:
+        if not self.fits(output.shape):
+            raise InputError(
+                f"An output of shape {output.shape} for each picture does not have the "
+                f"{self.layout} layout.",
+                "Correct the model's preset or layout.",
+            )
         return self.decode(output.astype(np.float32), size)
 
     def detect(
         self, output: Array, size: Size, threshold: float = SCORE_THRESHOLD, limit: int = 300
     ) -> Detections:
-        """What an application would report, best first: a score threshold, then NMS."""
+        """What an application would report, best first: a threshold, then NMS up to `limit`."""
         found = self.candidates(output, size)
         found = found.select(found.scores >= threshold)
         found = found.select(np.argsort(-found.scores, kind="stable"))
@@ -75,10 +81,10 @@ class DetectorHead(Head, ABC):
         tolerance = SCORE_TOLERANCES[precision]
         in_reference, gaps = 0, []
         for want, have in zip(expected, actual, strict=True):
-            ours, theirs = (self.detect(o, size, SCORE_THRESHOLD + tolerance) for o in (want, have))
-            in_reference += len(ours)
-            gaps += self._score_gaps(ours, self.candidates(have, size))
-            gaps += self._score_gaps(theirs, self.candidates(want, size))
+            wanted, got = (self.detect(o, size, SCORE_THRESHOLD + tolerance) for o in (want, have))
+            in_reference += len(wanted)
+            gaps += self._score_gaps(wanted, self.candidates(have, size))
+            gaps += self._score_gaps(got, self.candidates(want, size))
         unmatched = sum(not gap <= tolerance for gap in gaps)
         failure = None
         if unmatched > UNMATCHED_SHARE * len(gaps):
@@ -123,13 +129,6 @@ class DetectorHead(Head, ABC):
         shifts = np.nan_to_num((after.boxes - before.boxes) / sides).clip(-1, 1)
         rescored = before.scores - after.scores * (before.classes == after.classes)
         return squared(rescored) + squared(shifts * before.scores[:, None])
-
-    def wrong_layout(self, output: Array) -> InputError:
-        return InputError(
-            f"An output of shape {output.shape} for each picture does not have the "
-            f"{self.layout} layout.",
-            "Correct the model's preset or layout.",
-        )
 
     def _score_gaps(self, found: Detections, rows: Detections) -> list[float]:
         """For each detection, the smallest difference in score to a row of its class and place."""

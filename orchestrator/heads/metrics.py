@@ -97,18 +97,18 @@ def _match(found: Detections, truth: GroundTruth) -> Array:
     """For each threshold and detection, best first: 1 if right, -1 if wrong, 0 if ignored."""
     thresholds = np.linspace(0.5, 0.95, 10)
     outcomes = np.full((len(thresholds), len(found)), -1, np.int8)
-    fits = overlaps(found.boxes, truth.boxes)
+    ious = overlaps(found.boxes, truth.boxes)
     if truth.crowd.any():
-        fits[:, truth.crowd] = _shares_inside(found.boxes, truth.boxes[truth.crowd])
-    fits[found.classes[:, None] != truth.classes] = 0
-    counts = ~(truth.ignored | truth.crowd)
+        ious[:, truth.crowd] = _shares_inside(found.boxes, truth.boxes[truth.crowd])
+    ious[found.classes[:, None] != truth.classes] = 0
+    scored = ~(truth.ignored | truth.crowd)
     taken = np.zeros((len(thresholds), len(truth.classes)), bool)
-    for index in np.flatnonzero((fits >= thresholds[0]).any(axis=1)):
-        free = (fits[index] >= thresholds[:, None]) & (~taken | truth.crowd)
+    for index in np.flatnonzero((ious >= thresholds[0]).any(axis=1)):
+        free = (ious[index] >= thresholds[:, None]) & (~taken | truth.crowd)
         levels = np.flatnonzero(free.any(axis=1))
-        best = ((fits[index] + counts) * free[levels]).argmax(axis=1)
+        best = ((ious[index] + scored) * free[levels]).argmax(axis=1)
         taken[levels, best] = True
-        outcomes[levels, index] = counts[best]
+        outcomes[levels, index] = scored[best]
     return outcomes
 
 

@@ -19,15 +19,13 @@ class SsdHead(DetectorHead):
     deepstream_parser = "parse_ssd"
     includes_nms = True
     has_background_class = True
-    pins_decode = False
+    fp32_postprocessing = False
     min_overlap = NMS_THRESHOLD  # The two sides may have kept different boxes of one object.
 
     def fits(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) % ROW_LENGTH == 0
 
     def decode(self, output: Array, size: Size) -> Detections:
-        if not self.fits(output.shape):
-            raise self.wrong_layout(output)
         rows = output.reshape(-1, ROW_LENGTH)
         return Detections(rows[:, 3:], rows[:, 2], rows[:, 1].round().astype(int))
 

@@ -48,8 +48,6 @@ class UltralyticsHead(DetectorHead):
         return shape[self.field_axis] - self.first_class
 
     def decode(self, output: Array, size: Size) -> Detections:
-        if not self.fits(output.shape):
-            raise self.wrong_layout(output)
         rows = np.moveaxis(output, self.field_axis, -1)
         scores = self.scores(rows)
         centres, halves = rows[:, :2] / size, rows[:, 2:4] / size / 2

@@ -16,7 +16,7 @@ def check_options(model: Model, options: Options) -> None:
         raise InputError("--dla-strict needs a core.", "Add --dla 0.")
     of_some_formats = {option for each in FORMATS.values() for option in each.options}
     for option in sorted(of_some_formats.difference(FORMATS[model.format].options)):
-        if getattr(options, option):
+        if getattr(options, option) != Options.model_fields[option].default:
             raise InputError(
                 f"{flag_of(option)} does not apply to {model.name}, "
                 f"whose format is {model.format}.",

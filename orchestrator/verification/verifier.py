@@ -72,7 +72,7 @@ class Verifier:
             "latency": _latency(result),
         }
 
-    def later_outputs(self, out: Path, count: int) -> Iterator[Tensors]:
+    def extra_outputs(self, out: Path, count: int) -> Iterator[Tensors]:
         """The outputs for `count` feeds that a job ran after ours, under the reference's names."""
         for number in range(len(self.feeds), len(self.feeds) + count):
             yield self.as_reference(read_outputs(out, number))

@@ -6,6 +6,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
+from orchestrator.errors import InputError
 from orchestrator.heads import HEADS, RAW, head_for
 from orchestrator.options import Layout, Preset, Size
 from tests.support.data import ROOT
@@ -31,3 +32,5 @@ def test_the_contributing_pages_head_verifies_and_scores():
     verdicts = [head.match([rows], [other], size, "fp16").status for other in (rows[::-1], moved)]
     assert verdicts == ["passed", "failed"]
     assert head.score([({"y": rows}, {"y": moved})], size).drop == 100
+    with pytest.raises(InputError, match="does not have the corners layout"):
+        head.detect(rows[:, :5], size)

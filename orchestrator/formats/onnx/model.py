@@ -40,7 +40,7 @@ class OnnxModel(Model):
         graph = fit_opset(self.source, route.tensorrt, self.name)
         if not route.tensorrt.at_least(10):
             graph = expand_instance_norm(graph)
-        if self.head.pins_decode:
+        if self.head.fp32_postprocessing:
             graph = replace(graph, fp32_tensors=graph.fp32_tensors | _decode_tensors(graph))
         return graph
 
