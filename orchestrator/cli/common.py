@@ -4,6 +4,7 @@ A command takes a `Console` first, is wrapped in `@command`, and imports the cor
 so that `--help` stays quick.
 """
 
+import copy
 import errno
 import functools
 import inspect
@@ -77,6 +78,7 @@ def run_app(app: typer.Typer, arguments: list[str]) -> int:
     """Run a command line. A mistake in it is reported like any other bad input."""
     try:
         _refuse_empty_values(arguments)
+        app = _narrowed(app, arguments[0]) if arguments else app
         return app(arguments, prog_name="orchestrate", standalone_mode=False) or 0
     except _UsageError as error:
         if type(error).__name__ == "NoArgsIsHelpError":
@@ -91,6 +93,16 @@ def run_app(app: typer.Typer, arguments: list[str]) -> int:
         )
         with Console(config_path=None, as_json="--json" in arguments, verbose=False) as console:
             return console.fail(mistake)
+
+
+def _narrowed(app: typer.Typer, name: str) -> typer.Typer:
+    """The app with only the named command or group, since Typer makes a parser for each."""
+    part = copy.copy(app)
+    part.registered_groups = [group for group in app.registered_groups if group.name == name]
+    part.registered_commands = [
+        each for each in app.registered_commands if each.callback and each.callback.__name__ == name
+    ]
+    return part if part.registered_groups or part.registered_commands else app
 
 
 def _refuse_empty_values(arguments: list[str]) -> None:
