@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.installed ## Build the shapes detector and draw its detections
 	$(BIN)/python examples/shapes/demo.py
 
-test: .venv/.installed ## Run every test that this machine can
+test: .venv/.installed ## Run every test that this machine can, but for the slowest
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.installed

@@ -5,11 +5,12 @@ import pytest
 import orchestrator
 from tests.support.darknet import OFFICIAL_CFGS, write_weights
 from tests.support.data import DATA, needs_data
-from tests.support.requirements import require_rtx
+from tests.support.requirements import require_rtx, slow
 
 
 @needs_data
 @pytest.mark.parametrize("family", OFFICIAL_CFGS)
+@slow
 def test_tensorrt_rtx_builds_it(project, orchestrate_home, family):
     require_rtx()
     (project / "models").mkdir()

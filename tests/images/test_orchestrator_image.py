@@ -9,11 +9,12 @@ from tests.rigs.bases import python_base
 from tests.rigs.dockerd import Dockerd
 from tests.support.darknet import write_model
 from tests.support.data import ROOT
-from tests.support.requirements import require
+from tests.support.requirements import require, slow
 
 USER = 54321
 
 
+@slow
 def test_the_top_level_dockerfile_builds_an_engine_for_any_user(tmp_path):
     require(shutil.which("docker"), "Docker's client")
     # Both bases are one local image: Python, this machine's pip settings, and Docker's client.

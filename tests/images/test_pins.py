@@ -8,11 +8,13 @@ from packaging.utils import canonicalize_name
 
 from orchestrator.images.catalogue import catalogue
 from tests.rigs.bases import pip_target
+from tests.support.requirements import slow
 
 DISTINCT = {(image.python, image.architecture, image.pins): image for image in catalogue()}
 
 
 @pytest.mark.parametrize("image", DISTINCT.values(), ids=lambda image: image.name)
+@slow
 def test_pins_resolve_and_leave_nothing_out(image, tmp_path):
     pins = [*image.pins, *filter(None, [image.pip])]
     options = ["--dry-run", "--no-deps", "--quiet", "--report=-", f"--target={tmp_path}"]

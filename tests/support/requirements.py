@@ -8,6 +8,11 @@ from pathlib import Path
 
 import pytest
 
+slow = pytest.mark.skipif(
+    not os.environ.get("ORCHESTRATE_TEST_EVERYTHING"),
+    reason="takes minutes; set ORCHESTRATE_TEST_EVERYTHING, as CI does",
+)
+
 
 def require(available, what):
     """Skip the test without `what`, but fail it in CI, which installs everything."""
