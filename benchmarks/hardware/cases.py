@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.hardware.bench import Bench, NotRun, Wrong, expect
+from orchestrator.data.npz import read_outputs
 from orchestrator.formats.darknet.model import load
 from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
-from orchestrator.verification.feeds import read_outputs
 from orchestrator.verification.verifier import Verifier
 from tests.support.caffe import write_googlenet
 from tests.support.darknet import write_weights

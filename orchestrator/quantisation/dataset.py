@@ -1,4 +1,4 @@
-"""The user's images and labels: read, checked, and split into three
+"""The user's images and labels: read, checked, and split into three sets.
 
 The calibration set gives the scales, the tuning set picks the layers to pin in FP16, and the
 validation set measures the engine's accuracy. Validation images are used for nothing else.

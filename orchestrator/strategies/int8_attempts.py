@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from orchestrator.arrays import Tensors
+from orchestrator.data.npz import write_tensors
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.files import locked, replacing, write_atomically
 from orchestrator.graph.reference import Reference
@@ -129,7 +128,7 @@ class Int8Attempts(Attempts):
             paths.append(self._inputs.scratch / f"validation-{number}.npz")
             if not paths[-1].exists():
                 with replacing(paths[-1]) as stream:
-                    np.savez(stream, **batch)  # type: ignore[arg-type]
+                    write_tensors(stream, batch)
         return paths
 
     def judge(

@@ -1,7 +1,5 @@
-"""The inputs that an engine is run on, and the .npz files that carry tensors to and from a job."""
+"""The inputs that an engine is run on."""
 
-import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +11,6 @@ from orchestrator.arrays import Array, Tensors
 from orchestrator.data.batches import Batcher
 from orchestrator.data.files import list_images
 from orchestrator.data.preprocessing import normalise
-from orchestrator.errors import BuildFailed
 from orchestrator.formats.base import Model
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.options import Preprocessing, Size
@@ -99,35 +96,3 @@ def _generated_images(
     pixels: Array = (planes + random.uniform(0, 31, planes.shape)).astype(np.uint8)
     pixels = pixels.reshape(batch, channels, height, width)
     return pixels if is_planar else pixels.transpose(0, 2, 3, 1)
-
-
-MAX_UNPACKED_BYTES = 4 << 30
-_FAULTS = (OSError, ValueError, TypeError, EOFError, MemoryError, RuntimeError, OverflowError)
-
-
-def write_tensors(path: Path, tensors: Tensors) -> None:
-    # np.savez takes names as keywords, so it fails on a tensor that is called `file`.
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, values in tensors.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, values, allow_pickle=False)
-
-
-def read_tensors(path: Path) -> Tensors:
-    """Read a file from a device, refusing pickles and anything too large."""
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES:
-                raise ValueError("it is too large")
-            tensors = {name: np.asarray(archive[name]) for name in archive.files}
-        if any(values.dtype.kind not in "biuf" for values in tensors.values()):
-            raise ValueError("it holds something other than numbers")
-    except (*_FAULTS, zipfile.BadZipFile, zlib.error) as error:
-        raise BuildFailed(
-            f"The builder's {path.name} cannot be read: {error}.", "Run the command again."
-        ) from error
-    return tensors
-
-
-def read_outputs(out: Path, feed: int) -> Tensors:
-    return read_tensors(out / f"outputs-{feed}.npz")

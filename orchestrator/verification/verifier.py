@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from orchestrator.arrays import Tensors
+from orchestrator.data.npz import read_outputs, write_tensors
 from orchestrator.dla.placement import read_placement
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.formats.base import Model
@@ -18,7 +19,7 @@ from orchestrator.heads.detector import DetectorHead
 from orchestrator.job_format import BuilderResult
 from orchestrator.options import Precision
 from orchestrator.values import Check, Tensor
-from orchestrator.verification.feeds import make_feeds, read_outputs, write_tensors
+from orchestrator.verification.feeds import make_feeds
 
 GPU_CHECKS = ("deserialised", "bindings", "accuracy", "detections", "latency")
 # Before TensorRT 10, these come out as 32-bit types.

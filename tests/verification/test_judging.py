@@ -3,13 +3,13 @@ import zipfile
 import numpy as np
 import pytest
 
+from orchestrator.data.npz import read_tensors, write_tensors
 from orchestrator.errors import BuildFailed
 from orchestrator.formats.onnx.model import load
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
 from orchestrator.values import Tensor
-from orchestrator.verification.feeds import read_tensors, write_tensors
 from orchestrator.verification.verifier import Verifier, compare_bindings
 from tests.support.onnx_models import write_onnx
 
