@@ -3,11 +3,17 @@
 import gc
 import sys
 
+from orchestrator.cli.streams import run_with_safe_streams
+
 
 def main() -> None:
     # Imports make many objects and little garbage, and are most of a short command's time.
     gc.set_threshold(100_000)
+    sys.exit(run_with_safe_streams(_run))
+
+
+def _run() -> int:
     from orchestrator.cli.app import app
     from orchestrator.cli.common import run_app
 
-    sys.exit(run_app(app, sys.argv[1:]))
+    return run_app(app, sys.argv[1:])

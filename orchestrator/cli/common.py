@@ -8,9 +8,7 @@ import copy
 import errno
 import functools
 import inspect
-import os
 import re
-import sys
 import traceback
 from collections.abc import Callable
 from itertools import pairwise
@@ -52,9 +50,6 @@ def command(body: Callable[..., int | None]) -> Callable[..., None]:
         except KeyboardInterrupt as interrupt:
             detail = f" {interrupt}" if str(interrupt) else ""
             code = console.fail(OrchestrateError(f"Interrupted.{detail}"), INTERRUPTED)
-        except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            code = 0
         except Exception as error:
             if debug:
                 traceback.print_exc()

@@ -1,13 +1,16 @@
-"""A command's terminal: results on stdout; progress, questions and errors on stderr."""
+"""A command's terminal: results on stdout; progress and errors on stderr."""
 
 from __future__ import annotations
 
 import atexit
 import getpass
 import json
+import os
+import stat
 import sys
 import termios
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from orchestrator.remote.targets import Resolved
     from orchestrator.remote.transports.connections import Connections
     from orchestrator.store.engines import Store
+
+_NO_ANSWER = (EOFError, OSError, UnicodeError, termios.error)
 
 
 class Console:
@@ -84,9 +89,8 @@ class Console:
         if self.as_json:
             print(json.dumps(document, indent=2, default=str))
             return
-        encoding = sys.stdout.encoding or "utf-8"
         for line in [text] if isinstance(text, str) else text:
-            print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+            print(printable(line))
 
     def fail(self, error: OrchestrateError, exit_code: int | None = None) -> int:
         """Report the error that ends a command, and return the exit code."""
@@ -98,26 +102,48 @@ class Console:
         return exit_code
 
     def print_error(self, error: OrchestrateError, subject: str = "") -> None:
-        sys.stdout.flush()
         print(printable(f"error: {subject and f'{subject}: '}{error}"), file=sys.stderr)
 
-    def confirm(self, question: str) -> bool:
+    @property
+    def can_ask(self) -> bool:
+        """Whether a person at a terminal would see a question, and could answer it."""
         if not sys.stdin.isatty():
             return False
-        with self._view.paused():
-            print(printable(question), "[y/N] ", end="", file=sys.stderr, flush=True)
+        if foreground := _foreground_group():
+            return foreground == os.getpgrp()  # A background job is stopped if it reads.
+        return os.isatty(2) or stat.S_ISFIFO(os.fstat(2).st_mode)
+
+    def confirm(self, question: str) -> bool:
+        if not self.can_ask:
+            return False
+        with self._view.paused(), suppress(*_NO_ANSWER):
+            # Like a password, it is asked on the terminal even if stderr goes elsewhere.
+            place = "/dev/tty" if _foreground_group() else os.dup(2)
+            with open(place, "w", errors="backslashreplace") as screen:
+                screen.write(f"{printable(question)} [y/N] ")
             return sys.stdin.readline().strip().lower() in ("y", "yes")
+        return False
 
     def secret(self, question: str) -> str | None:
-        if not sys.stdin.isatty():
+        if not self.can_ask:
             return None
-        # Ctrl-C abandons the thread that asks, so getpass would never turn the echo back on.
-        atexit.register(termios.tcsetattr, sys.stdin, termios.TCSANOW, termios.tcgetattr(sys.stdin))
-        with self._view.paused():
-            try:
-                return getpass.getpass(printable(question).rstrip() + " ")
-            except EOFError:
-                return None
+        with self._view.paused(), suppress(*_NO_ANSWER):
+            # Ctrl-C abandons the thread that asks, so getpass would never turn the echo back on.
+            atexit.register(_restore_terminal, termios.tcgetattr(sys.stdin))
+            return getpass.getpass(printable(question).rstrip() + " ")
+        return None
+
+
+def _foreground_group() -> int | None:
+    """None if stdin is not /dev/tty, so that a question can only go to stderr."""
+    with suppress(OSError):
+        return os.tcgetpgrp(sys.stdin.fileno())
+    return None
+
+
+def _restore_terminal(settings: list[Any]) -> None:
+    with suppress(termios.error):  # It may have hung up.
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, settings)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
