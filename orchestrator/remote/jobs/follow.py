@@ -10,7 +10,7 @@ from orchestrator.errors import Unreachable
 from orchestrator.events import Reporter
 from orchestrator.remote.jobs.job import JobState, JobStatus
 from orchestrator.remote.jobs.scripts import bad_reply, parse_reply, read_reply, run_script
-from orchestrator.remote.transports.base import RECONNECTIONS, LinkLost, Transport
+from orchestrator.remote.transports.base import LinkLost, ScriptKilled, Transport, reconnecting
 from orchestrator.text import printable
 from orchestrator.values import Record
 
@@ -34,13 +34,14 @@ class Follower:
         self._reporter = reporter
         self._last = _JobUpdate(state="absent", position=(0, 0))
         self._unfinished_line = b""
-        self._losses_in_a_row = 0
+        self._advances = 0
 
     def until_end(self) -> JobStatus:
         try:
-            self._follow()
-        except Unreachable as error:
-            raise Unreachable(
+            reconnecting(self._follow, lambda: self._advances)
+        except (Unreachable, ScriptKilled) as error:
+            kind = Unreachable if isinstance(error, Unreachable) else ScriptKilled
+            raise kind(
                 error.cause, "The job goes on. Run the same command again to attach to it."
             ) from error
         if self._last.final is None:
@@ -48,17 +49,13 @@ class Follower:
         return self._last.final
 
     def _follow(self) -> None:
-        while True:
-            self._unfinished_line = b""
-            request = self._request | {"position": self._last.position}
-            try:
-                run_script(self._transport, "follow", request, sink=self._receive)
-                return
-            except LinkLost:
-                self._losses_in_a_row += 1
-                if self._losses_in_a_row > RECONNECTIONS:
-                    raise
-                self._reporter.note("The link dropped; reconnecting.")
+        self._unfinished_line = b""
+        request = self._request | {"position": self._last.position}
+        try:
+            run_script(self._transport, "follow", request, sink=self._receive)
+        except LinkLost:
+            self._reporter.note("The link dropped; reconnecting.")
+            raise
 
     def _receive(self, chunk: bytes) -> None:
         host = self._transport.host
@@ -80,8 +77,10 @@ class Follower:
                 self._report_event(json.loads(event))
         for line in update.log:
             self._reporter.log(printable(line))
+        # A quiet job that is still at work is getting nearer to its end too.
+        if update.state in ("queued", "running") or update.position != self._last.position:
+            self._advances += 1
         self._last = update
-        self._losses_in_a_row = 0
 
     def _report_event(self, event: dict[str, Any]) -> None:
         if "stage" in event:

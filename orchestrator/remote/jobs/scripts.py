@@ -18,7 +18,13 @@ from pydantic import BaseModel, ValidationError
 from orchestrator.config.hosts import Host
 from orchestrator.errors import Blocked, BuildFailed, OrchestrateError
 from orchestrator.locations import bundled
-from orchestrator.remote.transports.base import DEFAULT_DEADLINE, Completed, Sink, Transport
+from orchestrator.remote.transports.base import (
+    DEFAULT_DEADLINE,
+    Completed,
+    ScriptKilled,
+    Sink,
+    Transport,
+)
 from orchestrator.text import printable
 
 # One line with no quotes or backslashes, which every kind of login shell passes on unchanged.
@@ -29,6 +35,7 @@ _BOOTSTRAP = (
 )
 _SIBLING_IMPORT = re.compile(r"^from builders\.onboard(?:\.(\w+) import| import ([\w, ]+))", re.M)
 _NOT_RUNNABLE = (126, 127)
+_FIRST_SIGNAL_STATUS = 129
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -106,6 +113,12 @@ def bad_reply(host: Host, problem: str) -> BuildFailed:
 
 def _failure(host: Host, name: str, done: Completed) -> OrchestrateError:
     said = printable(done.stderr.decode(errors="replace")).strip()[-1500:]
+    # Before 3.8, Python exits with 1 on SIGINT.
+    if done.status >= _FIRST_SIGNAL_STATUS or said.endswith("KeyboardInterrupt"):
+        return ScriptKilled(
+            f"The step {name} was killed on {host.name}.\n{said}".strip(),
+            "Check its free memory, and whether something there keeps killing Python.",
+        )
     number = re.match(r"\[Errno (\d+)\] (.*)", said.rpartition("\n")[2])
     if number and int(number[1]) == errno.ENOSPC:
         return BuildFailed(

@@ -99,21 +99,26 @@ class Uploader:
     ) -> None:
         """Send until none is missing. `find_missing` says how much of each has arrived."""
         by_digest = {blob.sha256: blob for blob in blobs}
+        missing = find_missing()
 
-        def attempt() -> None:
-            for _ in range(UPLOAD_ATTEMPTS):
-                if not (missing := find_missing()):
-                    return
-                wanted = by_digest.keys() & missing.keys()
+        def send() -> None:
+            if wanted := by_digest.keys() & missing.keys():
                 self._send({by_digest[digest]: missing[digest] for digest in wanted}, reporter)
-            if find_missing():
-                raise BuildFailed(
-                    f"A file reached {self.transport.host.name} damaged, "
-                    f"{UPLOAD_ATTEMPTS} times over.",
-                    "Check that nothing is writing to the inputs, and the device's storage.",
-                )
 
-        reconnecting(attempt)
+        def arrived() -> int:
+            nonlocal missing
+            missing = find_missing()
+            return sum(missing.get(digest, blob.size) for digest, blob in by_digest.items())
+
+        for _ in range(UPLOAD_ATTEMPTS):
+            if missing:
+                reconnecting(send, arrived)
+                missing = find_missing()
+        if missing:
+            raise BuildFailed(
+                f"A file reached {self.transport.host.name} damaged, {UPLOAD_ATTEMPTS} times over.",
+                "Check that nothing is writing to the inputs, and the device's storage.",
+            )
 
     def _send(self, offsets: Mapping[Blob, int], reporter: Reporter) -> None:
         files, streamed = [], {}
@@ -203,7 +208,7 @@ class Downloader:
         wanted = list(files.values())
         with _partial_file(digest_of([file.sha256 for file in wanted])) as partial:
             for attempts_left in reversed(range(DOWNLOAD_ATTEMPTS)):
-                reconnecting(lambda: self._fill(partial, wanted, reporter))
+                reconnecting(lambda: self._fill(partial, wanted, reporter), partial.tell)
                 partial.seek(0)
                 try:
                     for destination, file in files.items():

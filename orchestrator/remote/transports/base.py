@@ -17,6 +17,7 @@ from orchestrator.text import format_bytes, printable
 
 DEFAULT_DEADLINE = 30.0
 RECONNECTIONS = 3
+SECONDS_BETWEEN_KILLS = 1.0
 READ_BYTES = 256 << 10
 WRITE_BYTES = 32 << 10
 MAX_OUTPUT_BYTES = 16 << 20
@@ -28,6 +29,10 @@ T = TypeVar("T")
 
 class LinkLost(Unreachable):
     """The connection broke while a command ran. The next call makes a new one."""
+
+
+class ScriptKilled(BuildFailed):
+    """A signal ended a script while the link stayed up, as `pkill python3` does."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,24 @@ class Stream(socket.socket):
     """Why the command ended, if it ended badly. Set before the socket reaches its end."""
 
 
-def reconnecting(action: Callable[[], T]) -> T:
-    """Run an action that is safe to repeat, and retry it if the link breaks."""
-    for _ in range(RECONNECTIONS):
+def reconnecting(action: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
+    """Run an action that is safe to repeat, and retry it if the link breaks or it is killed.
+
+    For an action that resumes, `progress` says how far it has got. It is asked after each failure,
+    and only failures in a row that got no further count towards the limit.
+    """
+    furthest = stalls = 0
+    while True:
         try:
             return action()
-        except LinkLost:
-            continue
-    return action()
+        except (LinkLost, ScriptKilled) as error:
+            reached = progress()
+            stalls = 0 if reached > furthest else stalls + 1
+            furthest = max(furthest, reached)
+            if stalls > RECONNECTIONS:
+                raise
+            if isinstance(error, ScriptKilled) and stalls > 1:  # The killer is still at work.
+                time.sleep(SECONDS_BETWEEN_KILLS)
 
 
 class Process(Protocol):

@@ -137,7 +137,9 @@ class _RemoteProcess:
             if not self._link.is_alive:
                 silent = self._link.sock.went_silent
                 raise _lost(self._host_name, "stopped answering" if silent else "dropped the link")
-        if self._banners:
+        # `pkill -f` also matches the shell that is about to start the command.
+        was_killed = status < 0 and self._channel.eof_received
+        if self._banners and not was_killed:
             said = printable(b"".join(self._banners).decode(errors="replace")).strip()[-500:]
             raise Unreachable(
                 f"{self._link.route} let us log in, but ran no command. It said: {said}",
