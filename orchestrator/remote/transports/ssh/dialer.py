@@ -1,14 +1,17 @@
 """Making SSH connections, with what they share: settings, keys, answers and jump hosts."""
 
 import math
+import re
 import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from weakref import WeakSet
 
 import paramiko
+from paramiko.ssh_exception import IncompatiblePeer
 
 from orchestrator.errors import Unreachable
 from orchestrator.events import Prompter
@@ -23,11 +26,16 @@ from orchestrator.remote.transports.ssh.link import (
     connect_tcp,
     silent_after_close,
 )
+from orchestrator.remote.transports.ssh.startups import HungUp, Startups
 from orchestrator.text import printable
 
 # One pass for cipher and checksum together: the quickest that paramiko has.
 _FAST_CIPHER = "aes128-gcm@openssh.com"
 _REMEDY = "Check that it is on, and that `ssh` reaches it from this machine."
+# What a ProxyCommand says of failures that another try would only repeat.
+_LASTING_FAILURE = re.compile(
+    "open failed|refused|denied|timed out|no route|unreachable|resolve|not found|verification", re.I
+)
 
 
 class DialLock:
@@ -62,42 +70,45 @@ class Dialer:
         self._jump_locks: dict[SshRoute, DialLock] = {}
         self._sockets: WeakSet[SshSocket] = WeakSet()
         self._sockets_lock = threading.Lock()
-        self._closed = False
+        self._closed = threading.Event()
+        self._startups = Startups(self._closed)
 
     def dial(self, route: SshRoute) -> Link:
+        connect = partial(self._connect, route)
         try:
             try:
-                return self._connect(route)
+                return self._startups.retrying(connect, route.connect_seconds)
             except _LoginCutShort:
                 # sshd gives up on a login while the user types, but now the answers are cached.
-                return self._connect(route)
+                return self._startups.retrying(connect, route.connect_seconds)
         except (*BROKEN, UnicodeError) as error:  # A name with an empty or overlong label.
             raise Unreachable(f"Cannot reach {route}: {_reason(error)}.", _REMEDY) from error
 
     def close(self) -> None:
         """Cut every connection, those of jump hosts and those still being made too."""
         with self._sockets_lock:
-            self._closed = True
+            self._closed.set()
             sockets = list(self._sockets)
         for link in list(self._jumps.values()):
             link.close()
         for sock in sockets:
             sock.close()
 
-    def _connect(self, route: SshRoute) -> Link:
+    def _connect(self, route: SshRoute, is_retry: bool) -> Link:
         sock = self._open_socket(route)
         session = paramiko.Transport(sock)  # type: ignore[arg-type]
         try:
             with self._sockets_lock:
-                if self._closed:
+                if self._closed.is_set():
                     raise EOFError("the program is ending")
                 self._sockets.add(sock)
-            self._handshake(session, sock, route)
-            self._host_keys.verify(route, session.get_remote_server_key())
-            try:
-                self._credentials.log_in(session, route)
-            except EOFError as error:
-                raise _LoginCutShort(*error.args) from error
+            with self._startups.login(is_retry):
+                self._handshake(session, sock, route)
+                self._host_keys.verify(route, session.get_remote_server_key())
+                try:
+                    self._credentials.log_in(session, route)
+                except EOFError as error:
+                    raise _LoginCutShort(*error.args) from error
             return Link(route, session, sock)
         except BaseException:
             sock.close()
@@ -126,7 +137,9 @@ class Dialer:
             sock.close()
             if sock.went_silent:
                 raise TimeoutError from error
-            raise EOFError(sock.error_output() or _reason(error)) from error
+            said = sock.error_output()
+            is_lasting = isinstance(error, IncompatiblePeer) or _LASTING_FAILURE.search(said)
+            raise (EOFError if is_lasting else HungUp)(said or _reason(error)) from error
         sock.limit_silence(math.inf)  # The user may now be prompted.
 
     def _open_socket(self, route: SshRoute) -> SshSocket:
