@@ -1,4 +1,4 @@
-"""Keeping a work folder's old files within a size, oldest out first."""
+"""Keeping a work folder's old files within an age and a size, oldest out first."""
 
 import os
 import time
@@ -11,8 +11,10 @@ from builders.onboard.layout import ACTIVE, JobFolder, WorkFolder
 
 # Another client may be between two steps that need the same file.
 GRACE_SECONDS = 600
-# For a job that failed or never started, and that nobody has asked about.
+# For a job that has ended or never started, and that nobody has collected.
 ABANDONED_SECONDS = 7 * 24 * 3600
+# A board with no clock battery starts in 1970, or on the day that its system was made.
+CLOCK_JUMP_SECONDS = 365 * 24 * 3600
 # However small they are, each makes every scan slower.
 MAX_OLD_JOBS = 50
 
@@ -21,6 +23,7 @@ Entry = NamedTuple("Entry", [("used", float), ("path", str), ("sizes", Dict[int,
 
 def prune(work: WorkFolder, max_bytes: int) -> None:
     """Delete old files; the caller has locked the work folder. Hard links count once."""
+    _discard_abandoned(work)
     entries, needed = _scan(work)
     entries = [entry for entry in entries if not entry.sizes.keys() <= needed.keys()]
     sizes = {inode: size for entry in entries for inode, size in entry.sizes.items()}
@@ -46,6 +49,17 @@ def discard(work: WorkFolder, path: str) -> None:
         disk.delete(renamed)
 
 
+def _discard_abandoned(work: WorkFolder) -> None:
+    for job in work.all_jobs():
+        if job.state() in ACTIVE or _is_prunable(job):
+            continue
+        age = time.time() - _last_change(job)
+        if not -GRACE_SECONDS < age < CLOCK_JUMP_SECONDS:
+            os.utime(job.records)  # Its real age is unknown, so count from now.
+        elif age > ABANDONED_SECONDS:
+            discard(work, job.path)
+
+
 def _scan(work: WorkFolder) -> Tuple[List[Entry], Dict[int, int]]:
     """Return what may be deleted, and the sizes by inode of what must stay."""
     entries = []
@@ -67,11 +81,7 @@ def _scan(work: WorkFolder) -> Tuple[List[Entry], Dict[int, int]]:
 
 def _is_prunable(job: JobFolder) -> bool:
     state = job.state()
-    if state in ACTIVE:
-        return False
-    if state == "absent" or os.path.exists(job.collected):
-        return True
-    return state != "succeeded" and time.time() - _last_change(job) > ABANDONED_SECONDS
+    return state == "absent" or (state not in ACTIVE and os.path.exists(job.collected))
 
 
 def _last_change(job: JobFolder) -> float:

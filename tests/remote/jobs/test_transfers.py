@@ -16,7 +16,7 @@ from orchestrator.files import sha256_of
 from orchestrator.remote.jobs import transfer
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.workdir import Workdir
-from orchestrator.remote.transports.base import Completed
+from orchestrator.remote.transports.base import RECONNECTIONS, Completed, LinkLost
 from tests.rigs.sshd import Sshd
 from tests.support.jobs import run_job, shell_job, start, until_exists
 from tests.support.requirements import require
@@ -69,6 +69,43 @@ def test_a_cut_transfer_goes_on_where_it_stopped(distant, relay, tmp_path):
     assert relay.tripped.is_set()
     assert sha256_of(tmp_path / "back") == sha256_of(file)
     assert max(relay.sent, relay.received) < 20 * MIB
+
+
+class BadLink:
+    """Is cut each time that a transfer has moved `step` bytes of its file."""
+
+    def __init__(self, transport, relay, step):
+        self.host, self.cuts = transport.host, 0
+        self._run, self._relay, self._step = transport.run, relay, step
+
+    def run(self, argv, *, stdin, sink, deadline):
+        header, payload = next(stdin), b"".join(stdin)
+        done = self._run(argv, stdin=header + payload[: self._step])
+        if sink:
+            sink(done.stdout[: self._step])
+        if len(done.stdout if sink else payload) > self._step:
+            self.cuts += 1
+            self._run(["sh", "-c", "echo; sleep 20"], sink=lambda _: self._relay.cut())
+        return done
+
+
+@pytest.mark.parametrize("way", ["up", "down"])
+@pytest.mark.parametrize("step", [1000, 0], ids=["advancing", "stuck"])
+def test_only_cuts_with_no_progress_end_a_transfer(distant, relay, tmp_path, way, step):
+    file, link = random_file(tmp_path / "a", 6000), BadLink(distant.transport, relay, step)
+
+    def move():
+        if way == "up":
+            return Path(Workdir(link).upload(file))
+        Workdir(link).download(str(file), sha256_of(file), tmp_path / "back")
+        return tmp_path / "back"
+
+    if step:
+        assert (move().read_bytes(), link.cuts) == (file.read_bytes(), 5)
+    else:
+        with pytest.raises(LinkLost):
+            move()
+        assert link.cuts == 1 + RECONNECTIONS
 
 
 def test_a_damaged_start_is_not_built_upon(distant, server, relay, orchestrate_home, tmp_path):
@@ -187,8 +224,30 @@ def test_pruning_takes_the_oldest_and_never_what_a_job_needs(connections, local_
     age(workspace, days=7)
     frugal = Workdir(connections.open(host.model_copy(update={"cache_gib": 0})))
     frugal.upload(random_file(tmp_path / "trigger", 11))
-    assert kept() == {job.id for job in workspace.list()} == {"running", "uncollected"}
+    assert kept() == {job.id for job in workspace.list()} == {"running"}
     (tmp_path / "go").touch()
+
+
+def jobs_after_pruning(workspace, days_later):
+    age(workspace, days_later)
+    workspace.upload(random_file(Path(workspace.host.workdir).with_name("trigger"), 10))
+    return {job.id for job in workspace.list()}
+
+
+def test_a_small_job_that_nobody_collects_goes_after_a_week(workspace, tmp_path):
+    run_job(workspace, shell_job("true", "succeeded"))
+    run_job(workspace, shell_job("false", "failed"))
+    start(workspace, shell_job(until_exists(tmp_path / "go"), "running"))
+    assert jobs_after_pruning(workspace, 6) == {"succeeded", "failed", "running"}
+    assert jobs_after_pruning(workspace, 2) == {"running"}
+    (tmp_path / "go").touch()
+
+
+@pytest.mark.parametrize("jump_days", [20_000, -20_000], ids=["from 1970", "back to 1970"])
+def test_a_jump_of_the_clock_starts_a_jobs_week_again(workspace, jump_days):
+    run_job(workspace, shell_job("true"))
+    assert jobs_after_pruning(workspace, jump_days) == {"job"}
+    assert jobs_after_pruning(workspace, 8) == set()
 
 
 def test_old_jobs_are_limited_in_number_too(workspace):
