@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.files import sha256_of
+from orchestrator.formats.onnx.hashes import OnnxHashes, hash_onnx
 
 # A write within one tick of the file system's clock after our read would leave no trace.
 _FINE_TICK_SECONDS = 0.02
@@ -27,11 +28,29 @@ class Digests:
         is_cacheable = _wait_for_next_tick(path)
         digest = sha256_of(path)
         if is_cacheable and _stat_signature(path) == signature:
-            # The record is only a cache, and a half-written one fails the comparison above.
-            with suppress(OSError):
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._record(path).write_text(f"{signature} {digest}")
+            self._remember(self._record(path), signature, digest)
         return digest
+
+    def of_onnx(self, path: Path) -> OnnxHashes:
+        """The hashes of an ONNX file, without reading it if its content was hashed before."""
+        if not (hashes := self.known_onnx(self.of(path))):
+            hashes = hash_onnx(path)
+            self._remember(self._folder / f"onnx-{hashes.whole}", *hashes)
+        return hashes
+
+    def known_onnx(self, sha256: str) -> OnnxHashes | None:
+        """The hashes of an ONNX file that was hashed here, even if it has since been replaced."""
+        with suppress(OSError, ValueError):
+            words = (self._folder / f"onnx-{sha256}").read_text().split()
+            if list(map(len, words)) == [64] * 3 and words[0] == sha256:
+                return OnnxHashes(*words)
+        return None
+
+    def _remember(self, record: Path, *words: str) -> None:
+        # The record is only a cache, and a half-written one is ignored when it is read.
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            record.write_text(" ".join(words))
 
     def _record(self, path: Path) -> Path:
         return self._folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]

@@ -13,15 +13,51 @@ from orchestrator.platforms.facts import Fingerprint
 from orchestrator.store.digests import Digests
 from orchestrator.strategies import strategy_for
 from orchestrator.text import require_file
+from orchestrator.values import digest_of
 
 Identity = dict[str, dict[str, Any]]
 
+_SPELLING = {"runner", "generation"}
+"""Options that only name where a build runs, which the fingerprint already tells."""
+_CHECKS_AND_LABELS = {"names", "samples", "labels", "max_drop"}
 _SHOWN_AS = {"tensorrt": "TensorRT", "cuda": "CUDA", "cudnn": "cuDNN", "l4t": "L4T"}
 
 
 def identify(
     model: Model, options: Options, fingerprint: Fingerprint, digests: Digests
 ) -> Identity:
+    device = fingerprint.model_dump(mode="json", exclude_none=True)
+    return _content(model, options, digests) | {"fingerprint": device}
+
+
+def content_id(model: Model, options: Options, digests: Digests) -> str:
+    """Hash a model and its options for any device, ignoring what is only spelling.
+
+    That is an ONNX file's date stamp, and the options `runner` and `generation`.
+    """
+    content = _without(_content(model, options, digests), _SPELLING)
+    if "onnx" in model.files:
+        content["files"]["onnx"] = digests.of_onnx(model.files["onnx"]).undated
+    return digest_of(content)
+
+
+def network_id(model: Model, options: Options, digests: Digests) -> str:
+    """As `content_id`, but also without class names, ONNX annotations and what the checks read."""
+    content = _without(_content(model, options, digests), _SPELLING | _CHECKS_AND_LABELS)
+    if "onnx" in model.files:
+        content["files"]["onnx"] = digests.of_onnx(model.files["onnx"]).network
+    return digest_of(content)
+
+
+def _without(identity: Identity, names: set[str]) -> Identity:
+    return identity | {
+        part: {name: value for name, value in identity[part].items() if name not in names}
+        for part in ("data", "options")
+    }
+
+
+def _content(model: Model, options: Options, digests: Digests) -> Identity:
+    """An identity with an empty fingerprint."""
     strategy = strategy_for(options)
     keyed = {name: OPTIONS[name].key for name in OPTIONS if name not in strategy.unused_options}
     by_value = {name for name in keyed if keyed[name] == "value"}
@@ -38,7 +74,7 @@ def identify(
         "data": data,
         "model": {"format": model.format, **model.settings},
         "options": {**chosen, "precision": options.precision},
-        "fingerprint": fingerprint.model_dump(exclude_none=True),
+        "fingerprint": {},
     }
     return dict(json.loads(json.dumps(identity)))  # As a manifest has it, with no tuples.
 
