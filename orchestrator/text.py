@@ -3,6 +3,7 @@
 import codecs
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -100,3 +101,8 @@ def format_duration(seconds: float) -> str:
 
 def one_line(text: str) -> str:
     return printable(" ".join(text.replace("\0", " ").split()))[:MAX_LINE_CHARACTERS]
+
+
+def first_few(names: Sequence[str], shown: int = 5) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more

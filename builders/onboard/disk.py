@@ -101,9 +101,23 @@ def is_locked(path: str) -> bool:
 
 @contextmanager
 def locked(path: str) -> Iterator[None]:
-    with open(path, "a") as stream:
-        fcntl.flock(stream, fcntl.LOCK_EX)
+    """Lock a folder, or a file, which is created if need be."""
+    flags = os.O_RDONLY if os.path.isdir(path) else os.O_WRONLY | os.O_CREAT
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def umask(mask: int) -> Iterator[None]:
+    previous = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(previous)
 
 
 def start_writing_back(stream: IO[bytes], offset: int) -> None:

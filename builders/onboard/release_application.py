@@ -4,14 +4,17 @@ import os
 import re
 import time
 from contextlib import suppress
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from builders.onboard import command, load_check
 from builders.onboard.disk import Json
+from builders.onboard.heartbeat import heartbeat
 from builders.onboard.layout import announce
 from builders.onboard.release_layout import DeploymentFolder
 
 SECONDS_BETWEEN_HEALTH_CHECKS = 1
+_NOT_RUNNABLE = (126, 127)
+_SUDO_REFUSAL = re.compile(r"sudo: .*(password|terminal|tty)|not in the sudoers|is not allowed to")
 
 
 class Refusal(Exception):
@@ -22,12 +25,16 @@ class Refusal(Exception):
         self.status, self.reason, self.remedy = status, reason, remedy
 
 
-class Application:
-    """Methods that return text return what went wrong, or None."""
+class Failure(NamedTuple):
+    text: str
+    never_ran: bool  # It is not installed, or sudo refused it.
 
+
+class Application:
     def __init__(self, deployment: DeploymentFolder, spec: Json) -> None:
         self._deployment = deployment
         self._spec = spec
+        self.has_health = bool(spec["health"])
 
     def stop(self) -> None:
         # Record it first, so that the next step starts it again if the power fails now.
@@ -35,9 +42,9 @@ class Application:
         announce("stopping the application")
         failure = self._shell("stop")
         if failure:
-            raise Refusal("failed", failure, "Correct `stop`.")
+            raise Refusal("failed", failure.text, "Correct `stop`.")
 
-    def restart(self) -> Optional[str]:
+    def restart(self) -> Optional[Failure]:
         announce("restarting")
         failure = self._shell("restart")
         if self._deployment.state()["stopped"]:
@@ -45,15 +52,31 @@ class Application:
                 self._deployment.save(stopped=False)
         return failure
 
-    def check_health(self) -> Optional[str]:
-        """Retry until `health_wait` is over, since an application needs time to start."""
+    def ask_health(self) -> Optional[Failure]:
+        return self._shell("health")
+
+    def await_health(self) -> Optional[Failure]:
+        """Give the application `health_wait` to start. It must then stay healthy for `soak`."""
         announce("checking health")
         give_up = time.monotonic() + self._spec["health_wait"]
-        while True:
-            failure = self._shell("health")
-            if not failure or time.monotonic() >= give_up:
-                return failure
+        failure = self.ask_health()
+        while failure and time.monotonic() < give_up:
             time.sleep(SECONDS_BETWEEN_HEALTH_CHECKS)
+            failure = self.ask_health()
+        return failure or self.soak()
+
+    def soak(self) -> Optional[Failure]:
+        seconds, started = self._spec["soak"], time.monotonic()
+        if not (self.has_health and seconds):
+            return None
+        announce("soaking for {:g} s".format(seconds))
+        while time.monotonic() < started + seconds:
+            time.sleep(min(SECONDS_BETWEEN_HEALTH_CHECKS, seconds))
+            failure = self.ask_health()
+            if failure:
+                lasted = time.monotonic() - started
+                return failure._replace(text="after {:.0f} s, {}".format(lasted, failure.text))
+        return None
 
     def load(self, folder: str) -> None:
         """Load each engine as the application would. If memory is short, stop it first."""
@@ -82,11 +105,22 @@ class Application:
                     "The fault is the device's, not the release's. Run `orchestrate doctor` on it.",
                 )
 
-    def _shell(self, name: str) -> Optional[str]:
+    def _shell(self, name: str) -> Optional[Failure]:
         line = self._spec[name]
-        folder, seconds = self._deployment.root, self._spec["timeout"]
-        failure = line and command.run(["sh", "-c", line], folder, seconds).failure
-        return "the {} command {}".format(name, failure) if failure else None
+        if not line:
+            return None
+        code, text = command.run(["sh", "-c", line], self._deployment.root, self._spec["timeout"])
+        if not text:
+            return None
+        never_ran = code in _NOT_RUNNABLE or bool(_SUDO_REFUSAL.search(text))
+        return Failure("the {} command {}".format(name, text), never_ran)
+
+
+def ask_health(request: Json) -> Json:
+    """For `fleet status --health`."""
+    with heartbeat():
+        failure = Application(DeploymentFolder(request["path"]), request).ask_health()
+    return {"failure": failure and failure.text}
 
 
 def _free_memory_mib() -> int:

@@ -1,50 +1,57 @@
 """Reports the state of a device's deployments. It changes nothing, and waits for no lock."""
 
 import os
+import shutil
 from contextlib import suppress
-from typing import Dict
+from typing import Dict, List
 
 from builders.onboard import disk
 from builders.onboard.disk import Json
 from builders.onboard.heartbeat import heartbeat
-from builders.onboard.release_layout import FORMAT, DeploymentFolder
+from builders.onboard.layout import WorkFolder, boot_id
+from builders.onboard.release_layout import FORMAT, STATE, DeploymentFolder
 
 SHOWN_HISTORY = 10
 MAX_MANIFEST_BYTES = 2 << 20
+BYTES_FOR_A_STEP = 8 << 20
 
 
 def main(request: Json) -> Json:
     with heartbeat():
         return {
-            path: _survey(DeploymentFolder(path), request["rehash"]) for path in request["paths"]
+            path: survey(DeploymentFolder(path), request["workdir"], request["rehash"])
+            for path in request["paths"]
         }
 
 
-def _survey(deployment: DeploymentFolder, rehash: bool) -> Json:
+def survey(deployment: DeploymentFolder, workdir: str, rehash: bool) -> Json:
     # A step saves its state before and after it moves the link, so these two then agree.
     state, current = None, None
     while state != deployment.state():
         state, current = deployment.state(), deployment.current()
     assert state
-    if state["format"] != FORMAT:
+    if isinstance(state["format"], int) and state["format"] > FORMAT:
         return {"format": state["format"]}
+    foreign = deployment.foreign()
     releases = {}
-    for name in deployment.names():
-        record = deployment.release(name)
+    for number in deployment.numbers():
+        record = deployment.release(number)
         if record:
-            altered = deployment.altered(name, rehash and name == current)
-            releases[name] = dict(record, name=name, altered=altered)
+            altered = deployment.altered(number, rehash and number == current)
+            releases[number] = dict(record, name=number, altered=altered)
     return dict(
-        state,
+        deployment.blank_state() if STATE in foreign else state,
         root=deployment.root,
+        location=_location(deployment.root),
         current=current,
         releases=releases,
         manifests=_manifests(deployment, releases[current]) if current in releases else {},
+        ledger=deployment.ledger(),
         history=deployment.history()[-SHOWN_HISTORY:],
         busy=disk.is_locked(deployment.lock),
-        # If `current` is the user's own file or link, it must not be replaced.
-        foreign=os.path.exists(deployment.link) and deployment.current() is None,
+        foreign=foreign,
         writable=_is_writable(deployment.root),
+        workdir_has_room=_has_room(WorkFolder(workdir).root),
     )
 
 
@@ -58,7 +65,26 @@ def _manifests(deployment: DeploymentFolder, release: Json) -> Dict[str, str]:
     return texts
 
 
+def _location(path: str) -> List[str]:
+    """Tell this folder from any other, however the host is named and the path is spelt."""
+    real = os.path.realpath(path)
+    existing = _nearest_existing(real)
+    found = os.stat(existing)
+    machine = boot_id() or os.uname().nodename
+    return [machine, str(found.st_dev), str(found.st_ino), os.path.relpath(real, existing)]
+
+
+def _has_room(workdir: str) -> bool:
+    existing = _nearest_existing(workdir)
+    return _is_writable(existing) and shutil.disk_usage(existing).free > BYTES_FOR_A_STEP
+
+
 def _is_writable(path: str) -> bool:
+    path = _nearest_existing(path)
+    return os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)
+
+
+def _nearest_existing(path: str) -> str:
     while not os.path.lexists(path):
         path = os.path.dirname(path)
-    return os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)
+    return path

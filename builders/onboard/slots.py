@@ -2,10 +2,10 @@
 
 import os
 import stat
-from contextlib import contextmanager, suppress
-from typing import Iterator, Optional
+from contextlib import suppress
+from typing import Optional
 
-from builders.onboard.disk import try_lock
+from builders.onboard.disk import try_lock, umask
 
 
 def create_lock_folder() -> str:
@@ -15,7 +15,7 @@ def create_lock_folder() -> str:
         usable = os.path.isdir("/run/lock") and os.stat("/run/lock").st_mode & stat.S_IWOTH
         folder = os.path.join("/run/lock" if usable else "/tmp", "trt-orchestrator")
     os.makedirs(os.path.dirname(os.path.normpath(folder)) or ".", exist_ok=True)
-    with _no_umask(), suppress(FileExistsError):
+    with umask(0), suppress(FileExistsError):
         os.mkdir(folder, 0o1777)
     return folder
 
@@ -26,19 +26,10 @@ def take_slot(folder: str, slots: int) -> Optional[int]:
         path = os.path.join(folder, "slot-{}".format(number))
         # fs.protected_regular refuses O_CREAT on another user's file in a sticky folder, so
         # creating and opening are separate steps.
-        with _no_umask(), suppress(FileExistsError):
+        with umask(0), suppress(FileExistsError):
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o444))
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         if try_lock(descriptor):
             return descriptor
         os.close(descriptor)
     return None
-
-
-@contextmanager
-def _no_umask() -> Iterator[None]:
-    previous = os.umask(0)
-    try:
-        yield
-    finally:
-        os.umask(previous)

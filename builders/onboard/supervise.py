@@ -15,6 +15,7 @@ from typing import IO
 
 from builders.onboard.disk import Json, locked, read_json, sync_path, try_lock, write_json
 from builders.onboard.layout import TERMINATED, JobFolder, boot_id
+from builders.onboard.process_name import rename
 from builders.onboard.slots import take_slot
 
 POLL_SECONDS = 0.1
@@ -84,6 +85,7 @@ def _stop(command: "subprocess.Popen[bytes]") -> None:
 
 
 if __name__ == "__main__":
+    rename("job-supervisor")
     # As a container's first process it would otherwise ignore `docker stop`.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
     sys.exit(supervise(JobFolder(os.getcwd())))

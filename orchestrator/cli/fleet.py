@@ -18,6 +18,10 @@ Parallel = Annotated[int | None, typer.Option(metavar="N", help="Hosts to contac
 Rehash = Annotated[
     bool, typer.Option("--rehash", help="Hash every live file, even those that look unchanged.")
 ]
+Health = Annotated[bool, typer.Option("--health", help="Run each `health` command now.")]
+DeployPath = Annotated[
+    str | None, typer.Option("--path", metavar="PATH", help="Only the deployments of this path.")
+]
 
 
 @app.command()
@@ -26,6 +30,7 @@ def status(
     console: Console,
     limit: Limit = None,
     check: Annotated[bool, typer.Option("--check", help="Exit 0 only if all is current.")] = False,
+    health: Health = False,
     rehash: Rehash = False,
     parallel: Parallel = None,
 ) -> int:
@@ -38,7 +43,9 @@ def status(
     from orchestrator import fleet
     from orchestrator.cli.fleet_summaries import describe_status
 
-    found = fleet.status(limit or (), rehash=rehash, parallel=parallel, **console.api_arguments)
+    found = fleet.status(
+        limit or (), rehash=rehash, health=health, parallel=parallel, **console.api_arguments
+    )
     console.show(found.to_json(), describe_status(found))
     return found.exit_code if check else 0
 
@@ -48,9 +55,21 @@ def status(
 def refresh(
     console: Console,
     limit: Limit = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A name for the release.")
+    ] = None,
+    canary: Annotated[
+        list[str] | None, typer.Option(metavar="HOST", help="Try it here first; repeatable.")
+    ] = None,
     dry_run: flags.DryRun = False,
     allow_tensor_changes: Annotated[
         bool, typer.Option("--allow-tensor-changes", help="Deploy engines whose tensors differ.")
+    ] = False,
+    allow_removals: Annotated[
+        bool, typer.Option("--allow-removals", help="Do not ask before removing a live engine.")
+    ] = False,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Replace what another project or host deployed.")
     ] = False,
     retry_held: Annotated[
         bool, typer.Option("--retry-held", help="Deploy a release that failed or was rolled back.")
@@ -73,6 +92,7 @@ def refresh(
     \b
     Examples:
       orchestrate fleet refresh --dry-run
+      orchestrate fleet refresh --label v2 --canary gate-1
       orchestrate fleet refresh --limit gates --wave 5 --bandwidth 20Mbit/s
     """
     from orchestrator import fleet
@@ -80,8 +100,12 @@ def refresh(
 
     result = fleet.refresh(
         limit or (),
+        label=label,
+        canary=canary or (),
         dry_run=dry_run,
         allow_tensor_changes=allow_tensor_changes,
+        allow_removals=allow_removals or not console.can_ask,
+        take_over=take_over,
         retry_held=retry_held,
         rehash=rehash,
         parallel=parallel,
@@ -91,7 +115,7 @@ def refresh(
         build_on_devices=build_on_devices,
         **console.api_arguments,
     )
-    console.show(result.to_json(), describe_result(result))
+    console.show(result.to_json(), describe_result(result, "Release"))
     return result.exit_code
 
 
@@ -100,26 +124,55 @@ def refresh(
 def rollback(
     console: Console,
     limit: Limit = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="RELEASE", help="Go to this label or id instead.")
+    ] = None,
+    path: DeployPath = None,
     dry_run: flags.DryRun = False,
     further: Annotated[
-        bool, typer.Option("--further", help="Include devices that were already rolled back.")
+        bool, typer.Option("--further", help="Withdraw the newest release that still runs.")
     ] = False,
     parallel: Parallel = None,
 ) -> int:
-    """Return to the previous release, with no build or transfer, and hold the one that was live.
+    """Withdraw the last release, and take the devices that run it back. Nothing is built or sent.
 
     \b
-    Example:
-      orchestrate fleet rollback --limit gate-1
+    Examples:
+      orchestrate fleet rollback
+      orchestrate fleet rollback --to v1 --path /opt/engines
     """
     from orchestrator import fleet
     from orchestrator.cli.fleet_summaries import describe_result
 
     result = fleet.rollback(
-        limit or (), dry_run=dry_run, further=further, parallel=parallel, **console.api_arguments
+        limit or (),
+        to=to,
+        path=path,
+        dry_run=dry_run,
+        further=further,
+        parallel=parallel,
+        **console.api_arguments,
     )
-    console.show(result.to_json(), describe_result(result))
+    console.show(result.to_json(), describe_result(result, "Withdrawn"))
     return result.exit_code
+
+
+@app.command()
+@command
+def releases(
+    console: Console, limit: Limit = None, path: DeployPath = None, parallel: Parallel = None
+) -> None:
+    """List the releases, each with its label, author, commit and devices.
+
+    \b
+    Example:
+      orchestrate fleet releases
+    """
+    from orchestrator import fleet
+    from orchestrator.cli.fleet_summaries import describe_releases
+
+    found = fleet.releases(limit or (), path=path, parallel=parallel, **console.api_arguments)
+    console.show(found.to_json(), describe_releases(found))
 
 
 @app.command()
@@ -128,6 +181,7 @@ def report(
     console: Console,
     out: Annotated[Path, typer.Option(dir_okay=False, help="The page.")] = Path("fleet.html"),
     limit: Limit = None,
+    health: Health = False,
     parallel: Parallel = None,
 ) -> None:
     """Write one HTML page: devices by models, with staleness, latency, accuracy and DLA share.
@@ -138,6 +192,6 @@ def report(
     """
     from orchestrator import fleet
 
-    found = fleet.status(limit or (), parallel=parallel, **console.api_arguments)
+    found = fleet.status(limit or (), health=health, parallel=parallel, **console.api_arguments)
     page = fleet.report(found, out)
     console.show({"report": str(page), "counts": found.counts}, str(page))

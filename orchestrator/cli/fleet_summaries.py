@@ -4,24 +4,53 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from orchestrator.cli.console import table
-from orchestrator.fleet import DeviceResult, DeviceStatus, EngineResult, FleetResult, FleetStatus
+from orchestrator.fleet import (
+    DeviceResult,
+    DeviceStatus,
+    EngineResult,
+    FleetReleases,
+    FleetResult,
+    FleetStatus,
+)
 from orchestrator.fleet.results import hosts_by_remedy
-from orchestrator.text import format_bytes
-
-SHOWN_HOSTS = 5
+from orchestrator.fleet.snapshot import short
+from orchestrator.text import first_few, format_bytes
 
 DeviceT = TypeVar("DeviceT", DeviceStatus, DeviceResult)
 
 
 def describe_status(status: FleetStatus) -> Iterator[str]:
     found = [(name, d, model) for name, d in _named(status.devices) for model in d.models]
-    rows = [(name, m.model, m.state, d.release, _one_line(m.reason)) for name, d, m in found]
-    yield from table(("host", "model", "state", "release", "reason"), rows)
+    rows = [(name, m.model, m.state, *_release(d), _one_line(m.reason)) for name, d, m in found]
+    yield from table(("host", "model", "state", "release", "folder", "reason"), rows)
     yield from _remedies((name, model.remedy) for name, _, model in found)
     yield f"\nEngines: {_tally(status.counts)}."
+    if healthy := sum(device.healthy is True for device in status.devices):
+        yield f"Healthy now: {healthy} of {len(status.devices)} devices."
 
 
-def describe_result(result: FleetResult) -> Iterator[str]:
+def describe_releases(found: FleetReleases) -> Iterator[str]:
+    headings = ("release", "path", "state", "created", "author", "commit", "label", "devices")
+    rows = [
+        (
+            short(each.id),
+            each.path,
+            each.state,
+            f"{each.created:%Y-%m-%dT%H:%MZ}",
+            each.author,
+            each.short_commit,
+            each.label,
+            first_few(each.devices) or None,
+        )
+        for each in found.releases
+    ]
+    yield from table(headings, rows) if rows else ["No device that answered has a release."]
+    for name, device in _named(found.unread):
+        yield f"Not counted: {name}. {_one_line(device.reason)}"
+
+
+def describe_result(result: FleetResult, caption: str) -> Iterator[str]:
+    """`caption` says what its releases are."""
     if result.engines:
         yield from table(
             ("model", "for", "from", "status", "size"), map(_engine_row, result.engines)
@@ -29,7 +58,7 @@ def describe_result(result: FleetResult) -> Iterator[str]:
         yield ""
     devices = _named(result.devices)
     rows = [_device_row(name, device) for name, device in devices]
-    headings = ("host", "status", "release", "wave", "transfer", "reason")
+    headings = ("host", "status", "release", "folder", "wave", "transfer", "reason")
     shown = [i for i in range(len(headings)) if i < 3 or any(row[i] for row in rows)]
     yield from table([headings[i] for i in shown], ([row[i] for i in shown] for row in rows))
     yield from _remedies((name, device.remedy) for name, device in devices)
@@ -39,6 +68,9 @@ def describe_result(result: FleetResult) -> Iterator[str]:
         f"\nDevices: {_tally(result.counts)}. Builds: {builds}. Transfers: {transfers}"
         f"{f', {_size(result.devices)} in all' if transfers else ''}."
     )
+    for release in result.releases:
+        label = f" ({release.label})" if release.label else ""
+        yield f"{caption}: {short(release.id)}{label} in {release.path}."
     if result.halted:
         yield f"The rollout was halted: {result.halted}."
 
@@ -51,7 +83,11 @@ def _named(devices: Sequence[DeviceT]) -> list[tuple[str, DeviceT]]:
 
 def _device_row(name: str, device: DeviceResult) -> tuple[object, ...]:
     wave = "canary" if device.wave == 0 else device.wave
-    return name, device.status, device.release, wave, _size([device]), _one_line(device.reason)
+    return name, device.status, *_release(device), wave, _size([device]), _one_line(device.reason)
+
+
+def _release(device: DeviceStatus | DeviceResult) -> tuple[str | None, str | None]:
+    return device.release_id and short(device.release_id), device.release
 
 
 def _engine_row(engine: EngineResult) -> tuple[object, ...]:
@@ -75,8 +111,7 @@ def _remedies(remedies: Iterable[tuple[str, str | None]]) -> Iterator[str]:
     if hosts := hosts_by_remedy(remedies):
         yield ""
     for remedy, names in hosts.items():
-        more = f" and {len(names) - SHOWN_HOSTS} more" if len(names) > SHOWN_HOSTS else ""
-        yield f"{', '.join(names[:SHOWN_HOSTS])}{more}: {remedy}"
+        yield f"{first_few(names)}: {remedy}"
 
 
 def _tally(counts: Mapping[str, int]) -> str:

@@ -3,10 +3,11 @@
 import posixpath
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from orchestrator.config.hosts import NAME_PATTERN
 from orchestrator.options import Options
 from orchestrator.values import Setting
 
@@ -32,6 +33,7 @@ def _check_folder(path: str) -> str:
 
 
 Command = Annotated[str, Field(pattern=r"^[^\x00]+$")]
+ExportKind = Literal["deepstream", "triton"]
 
 
 class DeploySettings(Setting):
@@ -43,6 +45,12 @@ class DeploySettings(Setting):
     timeout: float = Field(120, gt=0, le=MAX_SECONDS, description="Seconds for each command.")
     health_wait: float = Field(
         30, ge=0, le=MAX_SECONDS, description="Seconds for which a failing `health` is retried."
+    )
+    soak: float = Field(
+        10, ge=0, le=MAX_SECONDS, description="Seconds for which `health` must then keep passing."
+    )
+    canary_soak: float | None = Field(
+        None, ge=0, le=MAX_SECONDS, description="The same on a canary, if that is to be longer."
     )
     keep: int = Field(3, ge=2, le=100, description="Releases to keep, the live one included.")
     min_free_mib: int | None = Field(
@@ -58,11 +66,15 @@ class Deploy(Options, DeploySettings):
     path: Annotated[str, AfterValidator(_check_folder)] = Field(
         description="The folder on the device. The application reads `current/` in it."
     )
+    export: ExportKind | None = Field(None, description="Adds these models' configs for a server.")
 
 
 class FleetSettings(Setting):
     """The `[fleet]` table."""
 
+    project: str | None = Field(
+        None, pattern=NAME_PATTERN, description="The name by which devices know this project."
+    )
     inventory: Path | None = Field(None, description="An Ansible inventory, INI or YAML.")
     parallel: int = Field(32, ge=1, le=256, description="How many hosts are contacted at once.")
     wave: int = Field(10, ge=1, description="How many devices a wave has.")

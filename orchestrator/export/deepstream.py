@@ -20,7 +20,8 @@ Properties = dict[str, object]
 MAX_BATCH = 1024
 """nvinfer's own limit."""
 _PARSER_SOURCES = Path(__file__).with_name("parser")
-_ENGINE_FILE, _CONFIG_FILE, _PARSER_LIBRARY = "model.engine", "nvinfer.txt", "libparser.so"
+_ENGINE_FILE, _CONFIG_FILE, PARSER_LIBRARY = "model.engine", "nvinfer.txt", "libparser.so"
+_PATH_PROPERTIES = ("model-engine-file", "labelfile-path", "custom-lib-path")
 _NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2}
 _DETECTOR, _CLASSIFIER = 0, 1
 _NMS, _NO_CLUSTERING = 2, 4
@@ -38,7 +39,8 @@ _COLOR_FORMATS = {"rgb": 0, "bgr": 1, "grey": 2}
 _BILINEAR = 1
 
 
-def deepstream_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
+def deepstream_folder(engines: Sequence[ExportedEngine], installed_in: str = "") -> ExportFolder:
+    """The config's paths are relative to it, unless the folder is to be `installed_in` a place."""
     engine, *others = engines
     if others:
         raise InputError(
@@ -70,12 +72,15 @@ def deepstream_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
         groups["property"] |= {
             "network-type": _DETECTOR,
             "num-detected-classes": len(labels),
-            "custom-lib-path": _PARSER_LIBRARY,
+            "custom-lib-path": PARSER_LIBRARY,
             "parse-bbox-func-name": engine.head.deepstream_parser,
             "cluster-mode": _NO_CLUSTERING if engine.head.includes_nms else _NMS,
         }
         groups["class-attrs-all"] = _CLUSTERING
         steps.insert(0, "Run `make` in this folder, where DeepStream is installed.")
+    for key in groups["property"].keys() & _PATH_PROPERTIES if installed_in else ():
+        path = f"{installed_in}/{groups['property'][key]}"
+        groups["property"][key] = path.replace("\\", "\\\\")  # A key file's escape.
     files[_CONFIG_FILE] = _key_file(groups, warnings)
     return ExportFolder(engine.name, files, tuple(steps), tuple(warnings))
 
@@ -126,7 +131,7 @@ def _engine_properties(engine: ExportedEngine) -> Properties:
 
 def _parser_files(engine: ExportedEngine, result: Tensor) -> dict[str, Content]:
     settings = {
-        "LIBRARY": _PARSER_LIBRARY,
+        "LIBRARY": PARSER_LIBRARY,
         "OUTPUT_INDEX": engine.outputs.index(result),
         "PLUGINS": " ".join(plugin.file for plugin in engine.manifest.plugins),
     }

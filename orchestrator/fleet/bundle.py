@@ -4,14 +4,18 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from orchestrator.building.context import Context
 from orchestrator.building.sources import ResolvedEngine
 from orchestrator.files import write_atomically
-from orchestrator.fleet.desired import DesiredEngine, release_id
+from orchestrator.fleet.desired import DesiredEngine
 from orchestrator.fleet.drift import Assessment
+from orchestrator.fleet.exports import ReleaseExport, release_export
+from orchestrator.fleet.ledger import Ledger
+from orchestrator.fleet.ownership import claim
 from orchestrator.fleet.snapshot import ReleasedEngine
 from orchestrator.fleet.steps import ReleaseChange, load_checks
+from orchestrator.fleet.survey import FleetSession
 from orchestrator.store.manifest import DeliveredFile, Manifest, PluginFile
 
 
@@ -22,6 +26,11 @@ class _BundleFile:
     content: Path | bytes | None
     """`None` if the device has it already, or if this is only a dry run."""
 
+    @classmethod
+    def of(cls, text: str) -> "_BundleFile":
+        content = text.encode()
+        return cls(hashlib.sha256(content).hexdigest(), len(content), content)
+
 
 class ReleaseBundle:
     """An engine that is intact on the device is kept, even if the store has another build of it."""
@@ -29,10 +38,11 @@ class ReleaseBundle:
     def __init__(self, assessment: Assessment, resolved: Mapping[str, ResolvedEngine]) -> None:
         self.assessment = assessment
         self.device = assessment.device
-        self.id = release_id(assessment.desired)
+        self.id = assessment.release.engines_id
         self._kept = dict(self.device.snapshot.kept_files())
         self._files: dict[str, _BundleFile] = {}
         self._engines: dict[str, ReleasedEngine] = {}
+        self._exports: list[ReleaseExport] = []
         self.unbuilt_bytes = 0
         parts = []
         for engine in assessment.desired:
@@ -53,19 +63,26 @@ class ReleaseBundle:
     def bytes_to_send(self) -> int:
         return self.unbuilt_bytes + sum(file.size for file in self._missing().values())
 
-    def change(self, context: Context) -> ReleaseChange:
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for export in self._exports for warning in export.warnings]
+
+    def change(self, fleet: FleetSession, ledger: Ledger) -> ReleaseChange:
         """The request for the device's install step."""
-        engines = {file: engine.model_dump(mode="json") for file, engine in self._engines.items()}
-        holds, largest = self.device.snapshot.holds, max(f.size for f in self._files.values())
+        device, release = self.device, self.assessment.release
+        largest = max(file.size for file in self._files.values())
         return ReleaseChange(
             detail=self.assessment.changes,
-            lifts=[hold.id for hold in holds if hold.covers(self.assessment.desired)],
-            load_checks=load_checks(self.device, self._engines, largest, context),
-            release={"id": self.id, "engines": engines},
+            lifts=[hold.id for hold in device.snapshot.holds if hold.covers(release)],
+            load_checks=load_checks(device, self._engines, largest, fleet.context),
+            release=self._record(ledger),
             files={
                 name: {"sha256": f.sha256, "size": f.size, "kept": self._kept.get(f.sha256)}
                 for name, f in self._files.items()
             },
+            parsers=[library for export in self._exports for library in export.parsers],
+            owner=claim(device, fleet.project).model_dump(mode="json"),
+            seen=[entry.id for entry in ledger.entries],
         )
 
     def inputs(self, scratch: Path) -> dict[str, Path]:
@@ -86,22 +103,51 @@ class ReleaseBundle:
             if new and _interface(old) != _interface(new):
                 yield f"{new.model} had {_interface(old)} and would have {_interface(new)}"
 
+    def _record(self, ledger: Ledger) -> dict[str, Any]:
+        """release.json, but for what only the device knows."""
+        release, live = self.assessment.release, self.device.snapshot.live
+        # No rollback should lead to a withdrawn release, or to a worse copy of this one.
+        is_passed_over = live and (live.is_same_as(release) or ledger.live_withdrawal(self.device))
+        previous = ledger.destination(self.device) if is_passed_over else live
+        provenance = ledger.provenance(release.id)
+        return {
+            "id": self.id,
+            "release": release.id,
+            "fingerprint": release.engines[0].fingerprint.id,
+            "label": provenance and provenance.label,
+            "author": provenance and provenance.author,
+            "commit": provenance and provenance.commit,
+            "previous": previous and previous.name,
+            "engines": {file: each.model_dump(mode="json") for file, each in self._engines.items()},
+            "links": {k: link for export in self._exports for k, link in export.links.items()},
+        }
+
     def _missing(self) -> dict[str, _BundleFile]:
         return {name: file for name, file in self._files.items() if file.sha256 not in self._kept}
 
     def _add_manifest(self, stored: Manifest, engine: DesiredEngine) -> None:
-        """Add an engine's manifest, rewritten with this release's names and plugins."""
+        """Add an engine's manifest, with this release's names and plugins, and its export."""
         model, file = engine.model.name, engine.file
         shared = {plugin.file: self._files[plugin.file] for plugin in stored.plugins}
         plugins = [
             PluginFile(file=name, sha256=f.sha256, size=f.size) for name, f in shared.items()
         ]
-        text = stored.delivered_as(file, model, plugins).to_json().encode()
-        self._files[f"{file}.json"] = _BundleFile(hashlib.sha256(text).hexdigest(), len(text), text)
+        manifest = stored.delivered_as(file, model, plugins)
+        self._files[f"{file}.json"] = _BundleFile.of(manifest.to_json())
+        export = ReleaseExport()
+        if engine.export:
+            export = release_export(engine.export, manifest, self.device.snapshot.root)
+        self._exports.append(export)
+        self._files |= {name: _BundleFile.of(text) for name, text in export.texts.items()}
         self._engines[file] = ReleasedEngine(
             model=model,
             key=engine.key,
             source=engine.source,
+            content=engine.content,
+            network=engine.network,
+            settings=engine.model.settings,
+            export=engine.export,
+            exported=export.names,
             plugins=tuple(shared),
             dla_core=stored.build.dla_core,
             tensors=stored.engine.tensors,

@@ -1,12 +1,16 @@
 """The desired state: from `[[deploy]]` tables to the engines that each device should have."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from orchestrator.building.context import Context
 from orchestrator.building.request import BuildRequest
-from orchestrator.config.deploy import Deploy, DeploySettings
+from orchestrator.config.deploy import Deploy, DeploySettings, ExportKind
 from orchestrator.config.hosts import Host
 from orchestrator.config.load import EVERY_HOST, FILE_NAME, Config
 from orchestrator.errors import Blocked, InputError, suggest
@@ -16,7 +20,7 @@ from orchestrator.options import Options
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.route import check_options
 from orchestrator.platforms.facts import Fingerprint, Target
-from orchestrator.store.identity import Identity, identify
+from orchestrator.store.identity import Identity, content_id, identify, network_id
 from orchestrator.values import digest_of
 
 
@@ -29,6 +33,10 @@ class Deployment:
     models: dict[str, Options]
     """Each model's options from the `[[deploy]]` tables, which override its own."""
     settings: DeploySettings
+    exports: dict[str, ExportKind] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.path} on {self.host.name}"
 
 
 def declared_deployments(config: Config) -> list[Deployment]:
@@ -63,6 +71,17 @@ def apply_limit(
     return selected or deployed
 
 
+def on_path(deployments: Sequence[Deployment], path: str) -> list[Deployment]:
+    normal, home = re.sub("^/+", "/", posixpath.normpath(path)), str(Path.home())
+    # The operator's shell expands an unquoted ~ to the wrong machine's home.
+    spellings = [normal, *([f"~{normal[len(home) :]}"] if normal.startswith(f"{home}/") else [])]
+    for spelling in spellings:
+        if found := [deployment for deployment in deployments if deployment.path == spelling]:
+            return found
+    paths = {deployment.path for deployment in deployments}
+    raise InputError(f"No [[deploy]] table has the path {path}.", suggest(path, paths))
+
+
 def _check_names(table: Deploy, place: str, config: Config) -> None:
     if table.to not in config.hosts and table.to not in config.groups and table.to != EVERY_HOST:
         raise InputError(
@@ -79,9 +98,11 @@ def _check_names(table: Deploy, place: str, config: Config) -> None:
 
 def _merge(host: Host, tables: Sequence[Deploy], config: Config) -> Deployment:
     models: dict[str, Options] = {}
+    exports: dict[str, ExportKind] = {}
     values: dict[str, Any] = {}
     for table in tables:
         models |= {name: overlay(models.get(name, Options()), table) for name in table.models}
+        exports |= dict.fromkeys(table.models, table.export) if table.export else {}
         values |= table.model_dump(
             include=table.model_fields_set & set(DeploySettings.model_fields)
         )
@@ -94,25 +115,33 @@ def _merge(host: Host, tables: Sequence[Deploy], config: Config) -> Deployment:
             f"{place} has a `stop` command, and nothing to start the application again.",
             "Add `restart` to its [[deploy]] table.",
         )
-    return Deployment(host, path, models, settings)
+    return Deployment(host, path, models, settings, exports)
 
 
 @dataclass(frozen=True, eq=False)
-class DesiredEngine:
-    """One model with one set of options, for one fingerprint."""
+class DeclaredModel:
+    """One model with one set of options, for any device."""
 
     model_set: ModelSet
     model: Model
+    export: ExportKind | None
+    content: str
+    """The hash of all that is declared about it."""
+    network: str
+    """The hash of the part of that which decides the engine."""
+
+
+@dataclass(frozen=True, eq=False)
+class DesiredEngine(DeclaredModel):
+    """A declared model for one fingerprint."""
+
     fingerprint: Fingerprint
     identity: Identity
     key: str
     source: str
     """Its key with the fingerprint left out."""
-
-    @property
-    def file(self) -> str:
-        """The name on every device, whatever the precision, so one application config fits all."""
-        return self.model.engine.file_name()
+    file: str
+    """The name on every device, whatever the precision, so one application config fits all."""
 
     @property
     def model_bytes(self) -> int:
@@ -144,50 +173,92 @@ class DesiredEngine:
         return able
 
 
-def release_id(engines: Iterable[DesiredEngine]) -> str:
-    return digest_of({engine.file: engine.key for engine in engines})
+@dataclass(frozen=True)
+class DesiredRelease:
+    id: str
+    """The same on every device, whatever its fingerprint."""
+    engines: tuple[DesiredEngine, ...]
+
+    @property
+    def engines_id(self) -> str:
+        """The same on the devices of one fingerprint and one set of options."""
+        return digest_of({engine.file: engine.key for engine in self.engines})
+
+
+def release_id(contents: Mapping[str, Iterable[str]]) -> str:
+    """Hash each model's name and the contents that it has across the fleet."""
+    return digest_of({name: sorted(set(variants)) for name, variants in contents.items()})
 
 
 class DesiredState:
-    """The engines that each deployment should have.
+    """The release that each deployment should have.
 
     It reads every model up front, so that bad input shows before any host is contacted.
     """
 
-    def __init__(self, deployments: Sequence[Deployment], context: Context) -> None:
+    def __init__(
+        self, deployments: Sequence[Deployment], selected: set[str], context: Context
+    ) -> None:
         self._context = context
-        self._model_sets: dict[tuple[str, str], ModelSet] = {}
-        self._engines: dict[tuple[int, Fingerprint], DesiredEngine] = {}
+        self._declared: dict[tuple[str, str, str | None], list[DeclaredModel]] = {}
+        self._engines: dict[tuple[DeclaredModel, Fingerprint], DesiredEngine] = {}
+        self._variants: dict[tuple[str, str], set[str]] = {}
         for deployment in deployments:
-            files = [model.engine.file_name() for _, model in self.models(deployment)]
-            if twice := next((file for file in files if files.count(file) > 1), None):
-                raise InputError(
-                    f"Two models for {deployment.path} on {deployment.host.name} would both be "
-                    f"called {twice}.",
-                    "Rename one, or give them different paths.",
-                )
+            if deployment.host.name in selected:
+                self._add(deployment)
+        # A model that two groups get with different options is still one release, under any limit.
+        for deployment in deployments:
+            if deployment.host.name not in selected:
+                with suppress(InputError, Blocked):
+                    self._add(deployment)
 
-    def models(self, deployment: Deployment) -> list[tuple[ModelSet, Model]]:
-        model_sets = [self._model_set(name, options) for name, options in deployment.models.items()]
-        return [(model_set, model) for model_set in model_sets for model in model_set.models]
+    def models(self, deployment: Deployment) -> list[DeclaredModel]:
+        return [model for name in deployment.models for model in self._read(deployment, name)]
 
-    def engines(self, deployment: Deployment, fingerprint: Fingerprint) -> list[DesiredEngine]:
-        return [self._engine(*found, fingerprint) for found in self.models(deployment)]
+    def release_id(self, deployment: Deployment) -> str:
+        names = [declared.model.name for declared in self.models(deployment)]
+        return release_id({name: self._variants[deployment.path, name] for name in names})
 
-    def _model_set(self, name: str, options: Options) -> ModelSet:
-        variant = name, options.model_dump_json(exclude_unset=True)
-        if variant not in self._model_sets:
-            self._model_sets[variant] = model_set = find_models(name, options, self._context.config)
-            for model in model_set.models:
-                check_options(model, model_set.options)
-        return self._model_sets[variant]
+    def engines(self, deployment: Deployment, fingerprint: Fingerprint) -> Iterator[DesiredEngine]:
+        for declared in self.models(deployment):
+            if (declared, fingerprint) not in self._engines:
+                self._engines[declared, fingerprint] = self._engine(declared, fingerprint)
+            yield self._engines[declared, fingerprint]
 
-    def _engine(self, model_set: ModelSet, model: Model, fingerprint: Fingerprint) -> DesiredEngine:
-        variant = id(model), fingerprint
-        if variant not in self._engines:
-            identity = identify(model, model_set.options, fingerprint, self._context.store.digests)
-            key, source = digest_of(identity), digest_of(identity | {"fingerprint": {}})
-            self._engines[variant] = DesiredEngine(
-                model_set, model, fingerprint, identity, key, source
+    def _add(self, deployment: Deployment) -> None:
+        models = self.models(deployment)
+        files = [declared.model.engine.file_name() for declared in models]
+        if twice := next((file for file in files if files.count(file) > 1), None):
+            raise InputError(
+                f"Two models for {deployment} would both be called {twice}.",
+                "Rename one, or give them different paths.",
             )
-        return self._engines[variant]
+        for declared in models:
+            variants = self._variants.setdefault((deployment.path, declared.model.name), set())
+            variants.add(declared.content)
+
+    def _read(self, deployment: Deployment, name: str) -> list[DeclaredModel]:
+        options, export = deployment.models[name], deployment.exports.get(name)
+        variant = name, options.model_dump_json(exclude_unset=True), export
+        if variant not in self._declared:
+            found = find_models(name, options, self._context.config)
+            self._declared[variant] = [self._declare(found, each, export) for each in found.models]
+        return self._declared[variant]
+
+    def _declare(self, found: ModelSet, model: Model, export: ExportKind | None) -> DeclaredModel:
+        check_options(model, found.options)
+        arguments = model, found.options, self._context.store.digests
+        content = digest_of([content_id(*arguments), export]) if export else content_id(*arguments)
+        return DeclaredModel(found, model, export, content, network_id(*arguments))
+
+    def _engine(self, declared: DeclaredModel, fingerprint: Fingerprint) -> DesiredEngine:
+        model, options = declared.model, declared.model_set.options
+        identity = identify(model, options, fingerprint, self._context.store.digests)
+        return DesiredEngine(
+            **vars(declared),
+            fingerprint=fingerprint,
+            identity=identity,
+            key=digest_of(identity),
+            source=digest_of(identity | {"fingerprint": {}}),
+            file=model.engine.file_name(),
+        )

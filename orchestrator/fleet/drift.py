@@ -1,48 +1,37 @@
-"""`fleet status`: how each device differs from the desired state, and what blocks an update."""
+"""How each device differs from the desired state, and what blocks an update."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from orchestrator.errors import Blocked, InputError, OrchestrateError, Unreachable
-from orchestrator.events import Listener, Prompter
-from orchestrator.fleet.desired import DesiredEngine, DesiredState, release_id
-from orchestrator.fleet.results import DeviceStatus, FleetStatus, ModelStatus, State
-from orchestrator.fleet.snapshot import Snapshot
-from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, open_fleet
+from orchestrator.fleet.desired import DesiredEngine, DesiredRelease, DesiredState
+from orchestrator.fleet.holds import Holds
+from orchestrator.fleet.ledger import Ledger
+from orchestrator.fleet.results import ModelStatus, State
+from orchestrator.fleet.snapshot import Snapshot, short
+from orchestrator.fleet.survey import Device, Survey, UnavailableDevice
 from orchestrator.platforms.environment import application_environment, runtime_fingerprint
 from orchestrator.platforms.facts import Fingerprint, Target
 from orchestrator.store.engines import Entry, Store
 from orchestrator.store.identity import differences
-from orchestrator.text import printable
-
-
-def status(
-    limit: str | Sequence[str] = (),
-    *,
-    rehash: bool = False,
-    parallel: int | None = None,
-    config: str | Path | None = None,
-    listener: Listener | None = None,
-    prompter: Prompter | None = None,
-) -> FleetStatus:
-    """Compare each device's engines with the declared ones. This changes no device."""
-    with open_fleet(limit, config, listener, prompter, parallel=parallel) as fleet:
-        state = fleet.desired_state()
-        survey = fleet.survey(builders=True, rehash=rehash)
-        return FleetStatus(tuple(map(Drift(survey, state).status_of, survey.selected)))
+from orchestrator.text import first_few, printable
+from orchestrator.values import digest_of
 
 
 @dataclass(frozen=True)
 class Assessment:
     device: Device
     fingerprint: Fingerprint | None
-    desired: list[DesiredEngine]
+    release: DesiredRelease
     models: list[ModelStatus]
     obstacle: OrchestrateError | None = None
     """Why the device cannot be given its release, which is switched whole or not at all."""
+
+    @property
+    def desired(self) -> tuple[DesiredEngine, ...]:
+        return self.release.engines
 
     @property
     def is_current(self) -> bool:
@@ -51,6 +40,12 @@ class Assessment:
     @property
     def needed(self) -> list[DesiredEngine]:
         return [e for e in self.desired if not self.device.snapshot.intact(e.file, e.key)]
+
+    @property
+    def removals(self) -> list[str]:
+        """The live engines' files that the release does not have."""
+        live, wanted = self.device.snapshot.live, {engine.file for engine in self.desired}
+        return [file for file in live.engines if file not in wanted] if live else []
 
     @property
     def changes(self) -> str:
@@ -65,88 +60,77 @@ class Drift:
         self,
         survey: Survey,
         state: DesiredState,
+        ledger: Ledger,
         store: Store | None = None,
         *,
         ignore_holds: bool = False,
     ) -> None:
-        self._state, self._store = state, store
-        self._ignore_holds = ignore_holds
+        self._state, self._ledger, self._store = state, ledger, store
+        self._holds = None if ignore_holds else Holds(survey, ledger)
         self._obstacles: dict[str, Blocked | None] = {}
         self.peers: dict[Fingerprint, list[Target]] = defaultdict(list)
         """The hosts of each fingerprint that answered, builders first."""
         for target in sorted(survey.targets, key=lambda target: not target.host.builder):
             with suppress(Blocked, InputError):
                 self.peers[runtime_fingerprint(target)].append(target)
-        devices = [*survey.devices, *survey.other_builders]
-        self._holds = {h.id: (h, d.host.name) for d in devices for h in d.snapshot.holds}
-        self._live: set[str] = set()
+        self._file_names = {
+            (found.deployment.path, model): file
+            for found in reversed(survey.known)
+            for model, file in _live_names(found.snapshot).items()
+        }
         self.devices_with: dict[str, list[tuple[Device, str]]] = defaultdict(list)
         """By key, the devices on which that engine is live and intact, each with its file name."""
-        for device in devices:
+        for device in (*survey.devices, *survey.other_builders):
             if (live := device.snapshot.live) and not device.snapshot.pending:
-                self._live.add(live.id)
                 for file, engine in live.engines.items():
                     if device.snapshot.intact(file, engine.key):
                         self.devices_with[engine.key].append((device, file))
 
-    def status_of(self, found: Device | UnavailableDevice) -> DeviceStatus:
-        host, path = found.deployment.host.name, found.deployment.path
-        if isinstance(found, UnavailableDevice):
-            return DeviceStatus(host, path, tuple(self._error_statuses(found, found.error)))
-        assessment, facts = self.assess(found), found.target.facts
-        return DeviceStatus(
-            host,
-            path,
-            tuple(assessment.models),
-            hardware=facts.gpu,
-            jetpack=facts.jetpack,
-            fingerprint=assessment.fingerprint,
-            release=found.snapshot.current,
-            history=found.snapshot.history,
-        )
-
     def assess(self, device: Device) -> Assessment:
+        release_id = self._state.release_id(device.deployment)
         try:
             fingerprint = runtime_fingerprint(device.target)
         except Blocked as error:
-            return Assessment(device, None, [], self._error_statuses(device, error), error)
-        desired = self._state.engines(device.deployment, fingerprint)
-        models = [_compare(engine, device.snapshot) for engine in desired]
-        models += _undeclared(desired, device.snapshot)
-        assessment = Assessment(device, fingerprint, desired, models)
+            models = self.error_statuses(device, error)
+            return Assessment(device, None, DesiredRelease(release_id, ()), models, error)
+        release = DesiredRelease(release_id, self._named_engines(device, fingerprint))
+        snapshot, withdrawal = device.snapshot, self._ledger.live_withdrawal(device)
+        reasons = [snapshot.unfinished_step] if snapshot.unfinished_step else []
+        if withdrawal and not device.conflict:
+            reasons.append(f"release {short(withdrawal.release)} {withdrawal}")
+        models = [_compare(engine, snapshot, reasons) for engine in release.engines]
+        models += _undeclared(release, snapshot)
+        assessment = Assessment(device, fingerprint, release, models)
         if assessment.is_current:
             return assessment
-        shared = _device_obstacle(device) or self._hold_on(device, desired)
+        hold = self._holds.obstacle(device, release) if self._holds else None
+        shared = _device_obstacle(device) or hold
         own = {engine.file: self._engine_obstacle(engine) for engine in assessment.needed}
-        return replace(
-            assessment,
-            models=[_blocked(model, own.get(model.file) or shared) for model in models],
-            obstacle=next(filter(None, [*own.values(), shared]), None),
-        )
+        obstacle = device.conflict or next(filter(None, [*own.values(), shared]), None)
+        # Whatever blocks the update, a refresh takes the device off a withdrawn release.
+        if device.conflict or not (withdrawal and self._ledger.destination(device)):
+            models = [_blocked(m, device.conflict or own.get(m.file) or shared) for m in models]
+        return replace(assessment, models=models, obstacle=obstacle)
 
-    def _error_statuses(
+    def error_statuses(
         self, found: Device | UnavailableDevice, error: OrchestrateError
     ) -> list[ModelStatus]:
         state: State = "unreachable" if isinstance(error, Unreachable) else "blocked"
         return [
             ModelStatus(model.name, model.engine.file_name(), state, error.cause, error.remedy)
-            for _, model in self._state.models(found.deployment)
+            for model in (declared.model for declared in self._state.models(found.deployment))
         ]
 
-    def _hold_on(self, device: Device, desired: list[DesiredEngine]) -> Blocked | None:
-        """A device's own holds always apply. Others' apply while the release is live nowhere."""
-        if self._ignore_holds:
-            return None
-        holds = [(hold, device.host.name) for hold in reversed(device.snapshot.holds)]
-        if release_id(desired) not in self._live:
-            holds += [found for held, found in self._holds.items() if held not in self._live]
-        for hold, host in holds:
-            if hold.covers(desired):
-                return Blocked(
-                    f"The release is held: on {host} it {hold}.",
-                    "Change the model, or run `orchestrate fleet refresh --retry-held`.",
-                )
-        return None
+    def _named_engines(self, device: Device, fingerprint: Fingerprint) -> tuple[DesiredEngine, ...]:
+        """A model keeps the file name that it has on the device, or else on those like it."""
+        engines = list(self._state.engines(device.deployment, fingerprint))
+        own, usual = _live_names(device.snapshot), {engine.file for engine in engines}
+        named = []
+        for engine in engines:
+            model = digest_of([engine.model.name, engine.model.settings])
+            file = own.get(model) or self._file_names.get((device.deployment.path, model))
+            named.append(replace(engine, file=file) if file and file not in usual else engine)
+        return tuple(named)
 
     def _engine_obstacle(self, engine: DesiredEngine) -> Blocked | None:
         """The error for an engine that exists nowhere, and that no host can build."""
@@ -161,38 +145,51 @@ class Drift:
         return self._obstacles[engine.key]
 
 
-def _compare(engine: DesiredEngine, snapshot: Snapshot) -> ModelStatus:
+def _live_names(snapshot: Snapshot) -> dict[str, str]:
+    """The live engines' files, by the hash of their model's name and settings."""
+    names = {}
+    for file, engine in snapshot.live.engines.items() if snapshot.live else ():
+        settings = engine.settings
+        if settings is None and (manifest := snapshot.manifest(file)):
+            settings = manifest.model.settings
+        names[digest_of([engine.model, settings])] = file
+    return names
+
+
+def _compare(engine: DesiredEngine, snapshot: Snapshot, shared_reasons: list[str]) -> ModelStatus:
     name, file = engine.model.name, engine.file
     if not snapshot.live or file not in snapshot.live.engines:
         damaged = snapshot.current and not snapshot.live
         return ModelStatus(name, file, "missing", "release.json is damaged" if damaged else None)
-    manifest = snapshot.manifest(file)
-    reasons = [snapshot.unfinished_step] if snapshot.unfinished_step else []
+    manifest, reasons = snapshot.manifest(file), list(shared_reasons)
     if altered := snapshot.altered(file):
         reasons.append(f"file altered on the device: {', '.join(altered)}")
     if manifest and manifest.key != engine.key:
         reasons += differences(manifest.identity, engine.identity) or ["it is another build"]
+    exports = snapshot.live.engines[file].export, engine.export
+    reasons += differences(*({"": {"export": export}} for export in exports))
     reason = printable(", ".join(reasons)) or None
     return ModelStatus(name, file, "stale" if reason else "current", reason, manifest=manifest)
 
 
-def _undeclared(desired: list[DesiredEngine], snapshot: Snapshot) -> Iterator[ModelStatus]:
+def _undeclared(release: DesiredRelease, snapshot: Snapshot) -> Iterator[ModelStatus]:
     for file, engine in snapshot.live.engines.items() if snapshot.live else ():
-        if all(one.file != file for one in desired):
-            manifest = snapshot.manifest(file)
-            yield ModelStatus(engine.model, file, "stale", "no longer declared", manifest=manifest)
+        if all(one.file != file for one in release.engines):
+            reason = printable(f"no longer declared, so a refresh removes {file}")
+            yield ModelStatus(engine.model, file, "stale", reason, manifest=snapshot.manifest(file))
 
 
 def _device_obstacle(device: Device) -> Blocked | None:
-    place = f"{device.deployment.path} on {device.host.name}"
-    if device.snapshot.foreign:
-        return Blocked(
-            f"{place} has a `current` that is not a link to one of its releases.",
-            "Move it away, or choose another `path`.",
-        )
+    foreign, remedy = device.snapshot.foreign, "Move that away, or choose another `path`."
+    if foreign == ("current",):
+        cause = "has a `current` that is not a link to one of its releases"
+        return Blocked(f"{device.deployment} {cause}.", remedy)
+    if foreign:
+        names = first_few(foreign)
+        return Blocked(f"{device.deployment} has {names}, which orchestrate did not make.", remedy)
     if not device.snapshot.writable:
         return Blocked(
-            f"{place} is not a folder that this user may write to.",
+            f"{device.deployment} is not a folder that this user may write to.",
             'Make it there with: sudo install -d -o "$USER" PATH',
         )
     try:

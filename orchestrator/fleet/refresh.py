@@ -1,31 +1,44 @@
-"""`fleet refresh`: survey the devices, get the engines, confirm tensor changes, and roll out."""
+"""`fleet refresh`: survey the devices, get the engines, record the attempt, and roll out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
-from orchestrator.building.context import Context, local_file_errors
 from orchestrator.building.sources import ResolvedEngine
-from orchestrator.errors import Blocked, BuildFailed, OrchestrateError
+from orchestrator.errors import Blocked, BuildFailed, InputError, OrchestrateError
 from orchestrator.events import Listener, Prompter, Unattended
+from orchestrator.fleet.attempts import record_attempts, restore
 from orchestrator.fleet.bundle import ReleaseBundle
-from orchestrator.fleet.desired import Deployment
+from orchestrator.fleet.delivery import deliver
+from orchestrator.fleet.desired import Deployment, DesiredState, apply_limit
 from orchestrator.fleet.drift import Assessment, Drift
+from orchestrator.fleet.ledger import Ledger
+from orchestrator.fleet.releases import summarise
 from orchestrator.fleet.resolver import EngineResolver, engine_result
-from orchestrator.fleet.results import DeviceResult, FleetResult
-from orchestrator.fleet.rollout import Delivery, Rollout
-from orchestrator.fleet.steps import StepJob, recover
-from orchestrator.fleet.survey import Survey, UnavailableDevice, open_fleet, read_again
+from orchestrator.fleet.results import DeviceResult, FleetResult, status_of_error
+from orchestrator.fleet.rollback import take_back
+from orchestrator.fleet.rollout import Rollout
+from orchestrator.fleet.status import UNHEALTHY_REMEDY
+from orchestrator.fleet.steps import recover
+from orchestrator.fleet.survey import FleetSession, Survey, UnavailableDevice, open_fleet
 from orchestrator.text import printable
+
+MAX_LABEL_CHARACTERS = 100
+
+Confirm = Callable[[str], bool]
 
 
 def refresh(
     limit: str | Sequence[str] = (),
     *,
+    label: str | None = None,
+    canary: str | Sequence[str] = (),
     dry_run: bool = False,
     allow_tensor_changes: bool = False,
+    allow_removals: bool = True,
     retry_held: bool = False,
+    take_over: bool = False,
     rehash: bool = False,
     parallel: int | None = None,
     wave: int | None = None,
@@ -49,113 +62,160 @@ def refresh(
         bandwidth=bandwidth,
         build_on_devices=build_on_devices,
     ) as fleet:
-        context, state = fleet.context, fleet.desired_state()
-        survey = fleet.survey(builders=True, rehash=rehash)
-        survey = survey if dry_run else recover(survey, context)
-        drift = Drift(survey, state, context.store, ignore_holds=retry_held)
-        confirm = cache(lambda question: allow_tensor_changes or asked.confirm(question))
-        return _refresh(survey, drift, confirm, context, dry_run=dry_run)
+        run = _Refresh(
+            fleet,
+            fleet.desired_state(),
+            label=None if label is None else _checked_label(label),
+            canaries=_canary_hosts([canary] if isinstance(canary, str) else canary, fleet),
+            dry_run=dry_run,
+            retry_held=retry_held,
+            confirm_tensors=cache(lambda text: allow_tensor_changes or asked.confirm(text)),
+            confirm_removal=cache(lambda text: allow_removals or dry_run or asked.confirm(text)),
+        )
+        conflict = (lambda _: None) if take_over else fleet.other_owner
+        return run.on(fleet.survey(conflict, builders=True, witnesses=True, rehash=rehash))
 
 
-def _refresh(
-    survey: Survey, drift: Drift, confirm: Callable[[str], bool], context: Context, *, dry_run: bool
-) -> FleetResult:
-    assessments = [drift.assess(device) for device in survey.devices]
-    needed = {engine.key: engine for a in assessments if not a.obstacle for engine in a.needed}
-    resolver = EngineResolver(drift, survey, context)
-    resolver.assign_builders(engine for a in assessments for engine in a.desired)
-    resolved = resolver.resolve(list(needed.values()), dry_run=dry_run)
-
-    results: dict[Deployment, DeviceResult] = {
-        found.deployment: DeviceResult.of_error(found.deployment, found.error)
-        for found in survey.selected
-        if isinstance(found, UnavailableDevice)
-    }
-    bundles = []
-    for assessment in assessments:
-        deployment, release = assessment.device.deployment, assessment.device.snapshot.current
-        try:
-            if assessment.is_current:
-                results[deployment] = DeviceResult.of(deployment, "current", release=release)
-            else:
-                bundles.append(_bundle(assessment, resolved, confirm))
-        except OrchestrateError as error:
-            results[deployment] = DeviceResult.of_error(deployment, error, release)
-
-    with context.store.scratch() as scratch:
-        rollout = Rollout(lambda bundle: _deliver(bundle, scratch, context, dry_run), context)
-        try:
-            rollout.run(bundles)
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt("Devices finish the steps that they have begun.") from None
-    results |= rollout.results
-    return FleetResult(
-        devices=tuple(results[found.deployment] for found in survey.selected),
-        engines=tuple(engine_result(needed[key], resolved[key]) for key in needed),
-        halted=rollout.halted,
-    )
+def _checked_label(label: str) -> str:
+    words = " ".join(label.split())
+    if not (0 < len(words) <= MAX_LABEL_CHARACTERS and words.isprintable()):
+        raise InputError(
+            f"--label cannot be {label[: 2 * MAX_LABEL_CHARACTERS]!r}.",
+            f"Use 1 to {MAX_LABEL_CHARACTERS} printable characters.",
+        )
+    return words
 
 
-def _deliver(bundle: ReleaseBundle, scratch: Path, context: Context, dry_run: bool) -> Delivery:
-    device = bundle.device
-    if dry_run:
-        details = {"reason": bundle.assessment.changes, "release": device.snapshot.current}
-        delivery = Delivery(DeviceResult.of(device.deployment, "planned", **details))
-    else:
-        delivery = _install(bundle, scratch, context)
-        context.reporter.about(device.host.name).note(delivery.result.status)
-    if delivery.result.status not in ("planned", "updated"):
-        return delivery
-    size, estimated = bundle.bytes_to_send, bundle.unbuilt_bytes > 0
-    return Delivery(replace(delivery.result, bytes=size, bytes_estimated=estimated))
+def _canary_hosts(names: Sequence[str], fleet: FleetSession) -> set[str]:
+    config = fleet.context.config
+    hosts = {host for name in names for host in apply_limit(fleet.deployments, [name], config)}
+    if outside := sorted(hosts - fleet.selected):
+        raise InputError(f"The canary {outside[0]} is outside --limit.", "Add it to --limit.")
+    return hosts
 
 
-def _install(bundle: ReleaseBundle, scratch: Path, context: Context) -> Delivery:
-    device, deployment = bundle.device, bundle.device.deployment
-    step = StepJob(device, "install", context)
-    try:
-        change = bundle.change(context)
-        with local_file_errors(scratch):
-            outcome = step.run(change, bundle.inputs(scratch))
-        result = outcome.result(deployment, "updated", bundle.assessment.changes)
-        if outcome.status == "overtaken":
-            return _after_another_operator(bundle, result, context)
-        return Delivery(result, blames_release=outcome.status == "rejected")
-    except OrchestrateError as error:
-        # The release may be why the device stopped answering, once the step has started.
-        release = None if step.started else device.snapshot.current
-        return Delivery(DeviceResult.of_error(deployment, error, release), step.started)
+@dataclass(frozen=True)
+class _Refresh:
+    fleet: FleetSession
+    state: DesiredState
+    label: str | None
+    canaries: set[str]
+    dry_run: bool
+    retry_held: bool
+    confirm_tensors: Confirm
+    confirm_removal: Confirm
+
+    def on(self, survey: Survey) -> FleetResult:
+        context, state = self.fleet.context, self.state
+        survey = survey if self.dry_run else recover(survey, context, check_health=True)
+        ledger = Ledger(survey, self.fleet)
+        if self.retry_held:
+            restore(list(map(Drift(survey, state, ledger).assess, survey.devices)), survey, ledger)
+        survey, taken_back = take_back(survey, ledger, context, self.dry_run)
+
+        drift = Drift(survey, state, ledger, context.store, ignore_holds=self.retry_held)
+        assessments = [self._with_consent(drift.assess(device)) for device in survey.devices]
+        needed = {e.key: e for a in assessments if not a.obstacle for e in a.needed}
+        resolver = EngineResolver(drift, survey, context)
+        resolver.assign_builders(engine for a in assessments for engine in a.desired)
+        resolved = resolver.resolve(list(needed.values()), dry_run=self.dry_run)
+        results, bundles = self._sort_out(survey, assessments, resolved)
+
+        record_attempts(assessments, survey, state, ledger, self.label, self.fleet.project)
+        survey = survey if self.dry_run else ledger.share(survey)
+        rollout = self._roll_out(bundles, results, survey, ledger)
+        results |= rollout.results
+        for deployment, result in taken_back.items():
+            results[deployment] = _after_take_back(results[deployment], result)
+        wanted = {(a.device.deployment.path, a.release.id) for a in assessments if not a.obstacle}
+        return FleetResult.of(
+            (results[found.deployment] for found in survey.selected),
+            (each for each in summarise(survey, ledger) if (each.path, each.id) in wanted),
+            engines=tuple(engine_result(needed[key], resolved[key]) for key in needed),
+            halted=rollout.halted,
+        )
+
+    def _with_consent(self, assessment: Assessment) -> Assessment:
+        if assessment.obstacle or not assessment.removals:
+            return assessment
+        files = printable(", ".join(assessment.removals))
+        removal = f"This removes {files} from {assessment.device.deployment.path}."
+        if self.confirm_removal(f"{removal} Go on?"):
+            return assessment
+        remedy = "If the application no longer loads that, pass --allow-removals."
+        return replace(assessment, obstacle=Blocked(removal, remedy))
+
+    def _sort_out(
+        self, survey: Survey, assessments: list[Assessment], resolved: dict[str, ResolvedEngine]
+    ) -> tuple[dict[Deployment, DeviceResult], list[ReleaseBundle]]:
+        """The results of the devices that are not to be switched, and bundles for the others."""
+        results = {
+            found.deployment: DeviceResult.of_error(found.deployment, found.error)
+            for found in survey.selected
+            if isinstance(found, UnavailableDevice)
+        }
+        bundles = []
+        for assessment in assessments:
+            device = assessment.device
+            try:
+                if not assessment.is_current:
+                    bundles.append(self._bundle(assessment, resolved))
+                elif failure := device.snapshot.unhealthy:
+                    raise BuildFailed(f"It is unhealthy: {failure}", UNHEALTHY_REMEDY)
+                else:
+                    results[device.deployment] = DeviceResult.on(device, "current")
+            except OrchestrateError as error:
+                details = status_of_error(error), error.cause, error.remedy
+                results[device.deployment] = DeviceResult.on(device, *details)
+        return results, bundles
+
+    def _bundle(self, assessment: Assessment, resolved: dict[str, ResolvedEngine]) -> ReleaseBundle:
+        if assessment.obstacle:
+            raise assessment.obstacle
+        for engine in assessment.needed:
+            if error := resolved[engine.key].error:
+                kind = BuildFailed if isinstance(error, BuildFailed) else Blocked
+                raise kind(f"{engine.model.name} was not built. {error.cause}", error.remedy)
+        bundle = ReleaseBundle(assessment, resolved)
+        for change in map(printable, bundle.interface_changes()):
+            if not self.confirm_tensors(f"The tensors differ: {change}. Deploy it anyway?"):
+                raise Blocked(
+                    f"The tensors differ: {change}.",
+                    "If the application is ready for that, pass --allow-tensor-changes.",
+                )
+        return bundle
+
+    def _roll_out(
+        self,
+        bundles: list[ReleaseBundle],
+        others: dict[Deployment, DeviceResult],
+        survey: Survey,
+        ledger: Ledger,
+    ) -> Rollout:
+        context = self.fleet.context
+        for warning in dict.fromkeys(text for bundle in bundles for text in bundle.warnings):
+            context.reporter.warn(warning)
+        with context.store.scratch() as scratch:
+            send = partial(deliver, self.fleet, ledger, scratch, self.dry_run)
+            rollout = Rollout(send, context, self.canaries)
+            try:
+                rollout.run(bundles, others.values())
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt("Devices finish the steps that they have begun.") from None
+        for bundle in rollout.lost:
+            device = bundle.device
+            ledger.add("lost", bundle.assessment.release.id, [device], host=device.host.name)
+        if rollout.lost:
+            gone = {bundle.device.host.name for bundle in rollout.lost}
+            left = [f for f in survey.selected if f.deployment.host.name not in gone]
+            ledger.share(replace(survey, selected=left))
+        return rollout
 
 
-def _after_another_operator(
-    bundle: ReleaseBundle, result: DeviceResult, context: Context
-) -> Delivery:
-    """If another operator installed the same release, use their result for this rollout."""
-    snapshot = read_again(bundle.device, context).snapshot
-    live = snapshot.live
-    if live and live.id == bundle.id and not (live.altered or snapshot.pending):
-        return Delivery(replace(result, status="current"))
-    for hold in snapshot.holds:
-        if hold.id == bundle.id and hold not in bundle.device.snapshot.holds:
-            failed = replace(result, status="failed", reason=f"the release {hold}")
-            return Delivery(failed, blames_release=True)
-    return Delivery(replace(result, remedy="Agree on what it should have, and run again."))
-
-
-def _bundle(
-    assessment: Assessment, resolved: dict[str, ResolvedEngine], confirm: Callable[[str], bool]
-) -> ReleaseBundle:
-    if assessment.obstacle:
-        raise assessment.obstacle
-    for engine in assessment.needed:
-        if error := resolved[engine.key].error:
-            kind = BuildFailed if isinstance(error, BuildFailed) else Blocked
-            raise kind(f"{engine.model.name} was not built. {error.cause}", error.remedy)
-    bundle = ReleaseBundle(assessment, resolved)
-    for change in map(printable, bundle.interface_changes()):
-        if not confirm(f"The tensors differ: {change}. Deploy it anyway?"):
-            raise Blocked(
-                f"The tensors differ: {change}.",
-                "If the application is ready for that, pass --allow-tensor-changes.",
-            )
-    return bundle
+def _after_take_back(result: DeviceResult, taken_back: DeviceResult) -> DeviceResult:
+    """One result for a device that was first taken off a withdrawn release."""
+    if taken_back.status == "rolled_back":
+        reason = "It missed a rollback, and was taken back."
+        status = "rolled_back" if result.status == "current" else result.status
+        return replace(result, status=status, reason=f"{reason} {result.reason or ''}".strip())
+    return result if result.status in ("updated", "planned") else taken_back

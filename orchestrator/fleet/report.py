@@ -7,8 +7,9 @@ from typing import get_args
 
 from orchestrator.files import write_atomically
 from orchestrator.fleet.results import DeviceStatus, FleetStatus, State, hosts_by_remedy
+from orchestrator.fleet.snapshot import short
 from orchestrator.store.manifest import Manifest
-from orchestrator.text import format_bytes
+from orchestrator.text import first_few, format_bytes
 
 SHOWN_CHANGES = 20
 
@@ -46,7 +47,10 @@ def report(fleet: FleetStatus, out: str | Path = "fleet.html") -> Path:
         only_path=next(iter(paths)) if len(paths) == 1 else None,
         remedies=hosts_by_remedy((d.host, m.remedy) for d in fleet.devices for m in d.models),
         changes=changes[:SHOWN_CHANGES],
+        releases=fleet.releases,
         figures=figures,
+        first_few=first_few,
+        short=short,
         format_bytes=format_bytes,
     )
     write_atomically(Path(out), page.encode(errors="replace"))

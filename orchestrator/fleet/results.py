@@ -1,24 +1,33 @@
 """What the fleet functions return. Their JSON is what `--json` prints."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from typing import Any, Literal
 
 from orchestrator.building.sources import SourceKind
 from orchestrator.errors import Blocked, InputError, OrchestrateError, Unreachable
 from orchestrator.fleet.desired import Deployment
-from orchestrator.fleet.snapshot import HistoryEntry
+from orchestrator.fleet.snapshot import HistoryEntry, ObservedDeployment
 from orchestrator.platforms.facts import Fingerprint
 from orchestrator.store.manifest import Manifest
 
-State = Literal["current", "stale", "missing", "blocked", "unreachable"]
+State = Literal["current", "stale", "missing", "blocked", "unreachable", "unhealthy"]
 Status = Literal[
     "current", "planned", "updated", "rolled_back", "skipped", "blocked", "failed", "unreachable"
 ]
 ErrorStatus = Literal["blocked", "failed", "unreachable"]
 
-_EXIT_CODES = {"stale": 1, "missing": 1, "failed": 1, "blocked": 3, "unreachable": 4}
+_EXIT_CODES = {
+    "stale": 1,
+    "missing": 1,
+    "unhealthy": 1,
+    "failed": 1,
+    "blocked": 3,
+    "unreachable": 4,
+}
 
 
 @dataclass(frozen=True)
@@ -45,8 +54,13 @@ class DeviceStatus:
     jetpack: str | None = None
     fingerprint: Fingerprint | None = None
     release: str | None = None
+    """The number of the live release's folder, which differs between devices."""
     history: tuple[HistoryEntry, ...] = ()
     """The last few entries, oldest first."""
+    release_id: str | None = None
+    label: str | None = None
+    healthy: bool | None = None
+    """`None` if it was not asked, and has no failure on record."""
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {
@@ -57,8 +71,40 @@ class DeviceStatus:
 
 
 @dataclass(frozen=True)
+class ReleaseSummary:
+    id: str
+    path: str
+    label: str | None
+    author: str
+    commit: str | None
+    created: datetime
+    withdrawn: bool
+    devices: tuple[str, ...]
+    """The hosts on which it is live."""
+    kept_on: tuple[str, ...]
+    """The hosts that have its files, and so can be taken back to it."""
+
+    @property
+    def state(self) -> str:
+        if self.withdrawn:
+            return "withdrawn"
+        return "live" if self.devices else "kept" if self.kept_on else "gone"
+
+    @property
+    def short_commit(self) -> str | None:
+        return self.commit and re.sub("(?<=^[0-9a-f]{8})[0-9a-f]+", "", self.commit)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "state": self.state,
+            "created": self.created.isoformat(timespec="seconds"),
+        }
+
+
+@dataclass(frozen=True)
 class FleetStatus:
     devices: tuple[DeviceStatus, ...]
+    releases: tuple[ReleaseSummary, ...] = ()
 
     @property
     def counts(self) -> dict[str, int]:
@@ -71,7 +117,11 @@ class FleetStatus:
         return _exit_code(self.counts)
 
     def to_json(self) -> dict[str, Any]:
-        return {"counts": self.counts, "devices": [device.to_json() for device in self.devices]}
+        return {
+            "counts": self.counts,
+            "devices": [device.to_json() for device in self.devices],
+            "releases": [release.to_json() for release in self.releases],
+        }
 
 
 @dataclass(frozen=True)
@@ -100,13 +150,27 @@ class DeviceResult:
     reason: str | None = None
     remedy: str | None = None
     release: str | None = None
-    """The release that is live afterwards."""
+    """The number of the release's folder that is live afterwards."""
     wave: int | None = None
     """0 for a canary."""
     bytes: int = 0
     """The size of the files that none of its releases had. Those in its cache are not resent."""
     bytes_estimated: bool = False
     """An engine that is not built yet counts as its model's size."""
+    release_id: str | None = None
+
+    @classmethod
+    def on(
+        cls,
+        device: ObservedDeployment,
+        status: Status,
+        reason: str | None = None,
+        remedy: str | None = None,
+    ) -> "DeviceResult":
+        """The result for a device that has the release that it was read with."""
+        live = device.snapshot.live
+        release = {"release": device.snapshot.current, "release_id": live and live.fleet_id}
+        return cls.of(device.deployment, status, reason=reason, remedy=remedy, **release)
 
     @classmethod
     def of(cls, deployment: Deployment, status: Status, **fields: Any) -> "DeviceResult":
@@ -126,6 +190,8 @@ class FleetResult:
     engines: tuple[EngineResult, ...] = ()
     halted: str | None = None
     """Why the rollout stopped before its last device."""
+    releases: tuple[ReleaseSummary, ...] = ()
+    """Those that a refresh deployed, or that a rollback withdrew."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -141,6 +207,34 @@ class FleetResult:
             "halted": self.halted,
             "engines": [engine.to_json() for engine in self.engines],
             "devices": [asdict(device) for device in self.devices],
+            "releases": [release.to_json() for release in self.releases],
+        }
+
+    @classmethod
+    def of(
+        cls, devices: Iterable[DeviceResult], releases: Iterable[ReleaseSummary], **fields: Any
+    ) -> "FleetResult":
+        """Bring the releases' lists of hosts, which are from the survey, up to date."""
+        results, after = tuple(devices), []
+        for release in releases:
+            hosts = [
+                d.host for d in results if (d.path, d.release_id) == (release.path, release.id)
+            ]
+            kept_on = tuple(dict.fromkeys([*release.kept_on, *hosts]))
+            after.append(replace(release, devices=tuple(hosts), kept_on=kept_on))
+        return cls(results, releases=tuple(after), **fields)
+
+
+@dataclass(frozen=True)
+class FleetReleases:
+    releases: tuple[ReleaseSummary, ...]
+    unread: tuple[DeviceResult, ...] = ()
+    """The devices that are not counted, each with the reason."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "releases": [release.to_json() for release in self.releases],
+            "unread": [asdict(device) for device in self.unread],
         }
 
 

@@ -1,21 +1,42 @@
-"""`fleet rollback`: every device returns to its previous release, at once and with no transfer."""
+"""`fleet rollback`: withdraw a release, and take the devices that run it back, with no transfer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.building.context import Context
-from orchestrator.errors import Blocked, OrchestrateError
+from orchestrator.errors import Blocked, InputError, OrchestrateError
 from orchestrator.events import Listener, Prompter
+from orchestrator.fleet.desired import Deployment
+from orchestrator.fleet.ledger import Ledger
+from orchestrator.fleet.releases import find_release, summarise
 from orchestrator.fleet.results import DeviceResult, FleetResult
-from orchestrator.fleet.snapshot import Snapshot
+from orchestrator.fleet.snapshot import Release, short
 from orchestrator.fleet.steps import ReleaseChange, StepJob, load_checks, recover
-from orchestrator.fleet.survey import Device, UnavailableDevice, map_fleet, open_fleet
+from orchestrator.fleet.survey import (
+    Device,
+    Survey,
+    UnavailableDevice,
+    map_fleet,
+    open_fleet,
+    read_again,
+)
+from orchestrator.fleet.withdrawal import (
+    Withdrawal,
+    last_attempted,
+    later_than,
+    newest_live,
+    withdraw,
+)
+
+_REBUILD = "Put the old model back, and refresh to build it anew."
 
 
 def rollback(
     limit: str | Sequence[str] = (),
     *,
+    to: str | None = None,
+    path: str | None = None,
     dry_run: bool = False,
     further: bool = False,
     parallel: int | None = None,
@@ -23,67 +44,137 @@ def rollback(
     listener: Listener | None = None,
     prompter: Prompter | None = None,
 ) -> FleetResult:
-    """Return each device to its previous release. No model file or stored engine is needed."""
-    with open_fleet(limit, config, listener, prompter, parallel=parallel) as fleet:
-        context, survey = fleet.context, fleet.survey(builders=False)
-        survey = survey if dry_run else recover(survey, context)
-        # The releases that devices will be rolled back to, or already were.
-        destinations = {
-            release.id
-            for snapshot in (device.snapshot for device in survey.devices)
-            if (release := snapshot.live if _was_rolled_back(snapshot) else snapshot.previous)
-        }
+    """Withdraw the last release that was attempted, or all that came after `to`.
 
-        def roll_back(found: Device | UnavailableDevice) -> DeviceResult:
-            if isinstance(found, UnavailableDevice):
-                return DeviceResult.of_error(found.deployment, found.error)
-            if not further and (reason := _skip_reason(found.snapshot, destinations)):
-                remedy = "--further takes it back one more."
-                details = {"reason": reason, "remedy": remedy, "release": found.snapshot.current}
-                return DeviceResult.of(found.deployment, "skipped", **details)
-            try:
-                return _switch_back(found, context, dry_run)
-            except OrchestrateError as error:
-                return DeviceResult.of_error(found.deployment, error)
-
-        results = map_fleet(roll_back, survey.selected, lambda f: f.deployment.host, context)
-        return FleetResult(tuple(results))
+    No model file or stored engine is needed.
+    """
+    if to is not None and further:
+        raise InputError("--to and --further both say how far to go back.", "Give one of them.")
+    with open_fleet(limit, config, listener, prompter, path, parallel=parallel) as fleet:
+        context, before = fleet.context, fleet.survey(fleet.other_project)
+        plan = _Rollback(before, Ledger(before, fleet), context, dry_run)
+        if to is None:
+            plan.withdraw_last(further)
+        else:
+            plan.withdraw_after(to)
+        # First the record, which stops a rollout that is under way from going further.
+        survey = before if dry_run else recover(plan.ledger.share(before), context)
+        results = map_fleet(plan.move, survey.selected, lambda f: f.deployment.host, context)
+        withdrawn = [s for s in summarise(before, plan.ledger) if (s.path, s.id) in plan.withdrawn]
+        return FleetResult.of(plan.with_hint(results), withdrawn)
 
 
-def _was_rolled_back(snapshot: Snapshot) -> bool:
-    """Whether the last change was undone, by an operator or by a failed health check."""
-    changes = [
-        entry for entry in snapshot.history if entry.event in ("installed", "rolled back", "failed")
-    ]
-    if not changes or not snapshot.live:
-        return False
-    last = changes[-1]
-    was_update = (last.release or "") > snapshot.live.name
-    return last.event == "rolled back" or (last.event == "failed" and was_update)
+class _Rollback:
+    def __init__(self, survey: Survey, ledger: Ledger, context: Context, dry_run: bool) -> None:
+        self.ledger, self._survey = ledger, survey
+        self._context, self._dry_run = context, dry_run
+        self._own = [f for f in survey.selected if not (isinstance(f, Device) and f.conflict)]
+        self._folders_before = {d.deployment: d.snapshot.current for d in survey.devices}
+        self.withdrawn: set[Withdrawal] = set()
+        self._stranded: set[Withdrawal] = set()
+        self._destinations: dict[Deployment, str] = {}
+
+    def withdraw_last(self, further: bool) -> None:
+        chosen = (newest_live if further else last_attempted)(self._own, self.ledger)
+        # A release that no device can leave stays as it is, or no new device could be given it.
+        for withdrawal in chosen:
+            running = [d for d in self._survey.own_devices if _running(d) == withdrawal]
+            if running and not any(
+                d.snapshot.pending or self.ledger.destination(d) for d in running
+            ):
+                self._stranded.add(withdrawal)
+        self.withdrawn = chosen - self._stranded
+        withdraw(self.withdrawn, self._own, self.ledger)
+
+    def withdraw_after(self, name: str) -> None:
+        found = [r for r in find_release(name, summarise(self._survey, self.ledger)) if r.kept_on]
+        if not found:
+            raise Blocked(f"No device that answered still keeps release {name}.", _REBUILD)
+        for release in found:
+            on_path = [f for f in self._own if f.deployment.path == release.path]
+            keepers = [f.deployment for f in on_path if f.deployment.host.name in release.kept_on]
+            kinds = {frozenset(deployment.models) for deployment in keepers}
+            devices = [f for f in on_path if frozenset(f.deployment.models) in kinds]
+            later = later_than(release.id, devices, self.ledger)
+            withdraw(later, devices, self.ledger)
+            if any(self.ledger.withdrawal(release.id, found) for found in devices):
+                self.ledger.add("restored", release.id, devices)
+            self.withdrawn |= later
+            self._destinations |= {found.deployment: release.id for found in devices}
+
+    def move(self, found: Device | UnavailableDevice) -> DeviceResult:
+        if isinstance(found, UnavailableDevice):
+            return DeviceResult.of_error(found.deployment, found.error)
+        if found.conflict:
+            return DeviceResult.on(found, "blocked", found.conflict.cause)
+        live, wanted = found.snapshot.live, self._destinations.get(found.deployment)
+        if wanted and not (live and live.fleet_id == wanted):
+            if kept := found.snapshot.kept(wanted):
+                return switch_back(found, kept, self._context, self._dry_run)
+            return DeviceResult.on(found, "blocked", f"it does not keep {short(wanted)}", _REBUILD)
+        if self.ledger.live_withdrawal(found) or _running(found) in self._stranded:
+            return switch_back(found, self.ledger.destination(found), self._context, self._dry_run)
+        if found.snapshot.current and not live:
+            remedy = "Name the release to go to, with --to."
+            return DeviceResult.on(found, "blocked", "its release.json is damaged", remedy)
+        if found.snapshot.current != self._folders_before[found.deployment]:
+            return DeviceResult.on(found, "rolled_back", "its switch had been cut short")
+        return DeviceResult.on(found, "skipped", "it runs no withdrawn release")
+
+    def with_hint(self, results: list[DeviceResult]) -> tuple[DeviceResult, ...]:
+        """If nothing moved, say how to go back further."""
+        if self._destinations or any(r.status not in ("skipped", "unreachable") for r in results):
+            return tuple(results)
+        hint = "--further also withdraws the release that it runs."
+        return tuple(replace(r, remedy=hint) if r.status == "skipped" else r for r in results)
 
 
-def _skip_reason(snapshot: Snapshot, destinations: set[str]) -> str | None:
-    """Keep a rerun, or the rollback of a halted rollout, from taking a device back too far."""
-    if _was_rolled_back(snapshot):
-        return "it has gone back already"
-    if snapshot.live and snapshot.live.id in destinations:
-        return "it has the release that the others go back to"
-    return None
+def _running(device: Device) -> Withdrawal | None:
+    live = device.snapshot.live
+    return (device.deployment.path, live.fleet_id) if live else None
 
 
-def _switch_back(device: Device, context: Context, dry_run: bool) -> DeviceResult:
-    deployment, snapshot = device.deployment, device.snapshot
-    if not (previous := snapshot.previous):
-        error = Blocked(f"{device.host.name} has no previous release in {deployment.path}.")
-        return DeviceResult.of_error(deployment, error, snapshot.current)
-    detail = f"from release {snapshot.current} to {previous.name}"
+def take_back(
+    survey: Survey, ledger: Ledger, context: Context, dry_run: bool
+) -> tuple[Survey, dict[Deployment, DeviceResult]]:
+    """For a refresh: take the devices that missed a rollback back, and read them again."""
+
+    def move(device: Device) -> tuple[Device | UnavailableDevice, DeviceResult]:
+        result = switch_back(device, ledger.destination(device), context, dry_run)
+        try:
+            return device if dry_run else read_again(device, context), result
+        except OrchestrateError as error:
+            return UnavailableDevice(device.deployment, error), result
+
+    def may_go_back(device: Device) -> bool:
+        """Only a person may try a release again that has failed on the device."""
+        earlier = ledger.destination(device)
+        return bool(earlier and all(hold.id != earlier.id for hold in device.snapshot.holds))
+
+    behind = [d for d in survey.own_devices if ledger.live_withdrawal(d) and may_go_back(d)]
+    moved = map_fleet(move, behind, lambda device: device.host, context)
+    return survey.updated(f for f, _ in moved), {f.deployment: result for f, result in moved}
+
+
+def switch_back(
+    device: Device, release: Release | None, context: Context, dry_run: bool
+) -> DeviceResult:
+    if not release:
+        cause = f"{device.host.name} has no previous release in {device.deployment.path}."
+        return DeviceResult.on(device, "blocked", cause, _REBUILD)
+    detail = f"from release {device.snapshot.current} to {release.name}"
     if dry_run:
-        return DeviceResult.of(deployment, "planned", reason=detail, release=snapshot.current)
-    largest = max((file.size for file in previous.files.values()), default=0)
-    checks = load_checks(device, previous.engines, largest, context)
-    change = ReleaseChange(detail, [previous.id], checks, to=previous.name)
-    outcome = StepJob(device, "rollback", context).run(change)
-    result = outcome.result(deployment, "rolled_back", detail)
-    if result.status == "blocked" and not result.remedy:
-        return replace(result, remedy="Put the old model back, and refresh to build it anew.")
-    return result
+        return DeviceResult.on(device, "planned", detail)
+    try:
+        largest = max((file.size for file in release.files.values()), default=0)
+        checks = load_checks(device, release.engines, largest, context)
+        change = ReleaseChange(detail, [release.id], checks, to=release.name)
+        outcome = StepJob(device, "rollback", context).run(change)
+    except OrchestrateError as error:
+        return DeviceResult.of_error(device.deployment, error)
+    result = outcome.result(device, "rolled_back", detail)
+    if outcome.status == "overtaken":
+        return replace(result, remedy="Run the same command again.")
+    return (
+        replace(result, remedy=result.remedy or _REBUILD) if result.status == "blocked" else result
+    )

@@ -1,8 +1,10 @@
 """A device's report on one deployment. These types validate it, since it is not trusted."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timezone
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -16,19 +18,32 @@ from pydantic import (
     WrapValidator,
 )
 
+from orchestrator.config.hosts import Host
 from orchestrator.errors import InputError
-from orchestrator.fleet.desired import DesiredEngine, release_id
+from orchestrator.fleet.desired import Deployment, DesiredRelease, release_id
 from orchestrator.store.manifest import FileName, Manifest, Sha256, parse_manifest
 from orchestrator.text import printable
 from orchestrator.values import Record, Tensor, digest_of
 
 FORMAT_VERSION = 1
 MAX_TEXT_CHARACTERS = 2000
+SHORT_ID_CHARACTERS = 8
 
 DeviceText = Annotated[
     str, AfterValidator(lambda text: printable(" ".join(text[:MAX_TEXT_CHARACTERS].split())))
 ]
-ReleaseName = Annotated[str, Field(pattern="^[0-9]{6}$")]
+FolderNumber = Annotated[str, Field(pattern="^[0-9]{6}$")]
+InnerPath = Annotated[str, Field(pattern=r"^([^/\x00]*[^/\x00.][^/\x00]*(/|$))+$")]
+Time = Annotated[AwareDatetime, Field(lt=datetime(9000, 1, 1, tzinfo=timezone.utc))]
+LedgerEvent = Literal["attempted", "withdrawn", "restored", "lost"]
+
+
+def short(release: str) -> str:
+    return release[:SHORT_ID_CHARACTERS]
+
+
+def _signed(by: str, at: datetime) -> str:
+    return f"({by}, {at:%Y-%m-%d %H:%M} UTC)"
 
 
 class ReleasedFile(Record):
@@ -43,6 +58,12 @@ class ReleasedEngine(Record):
     key: Sha256
     source: Sha256
     """Its key with the fingerprint left out: the same model and options on any device."""
+    content: Sha256 | None = None
+    network: Sha256 | None = None
+    settings: dict[str, Any] | None = None
+    """The model's size and batch."""
+    export: DeviceText | None = None
+    exported: tuple[InnerPath, ...] = ()
     plugins: tuple[FileName, ...] = ()
     dla_core: int | None = None
     tensors: tuple[Tensor, ...] = ()
@@ -50,19 +71,39 @@ class ReleasedEngine(Record):
 
 
 class Release(Record):
-    name: ReleaseName
+    name: FolderNumber
     id: Sha256
-    """The hash of its engines' names and keys, so it is the same on every device that has it."""
+    """The hash of its engines' names and keys, which differ between fingerprints."""
+    release: Sha256 | None = None
+    label: DeviceText | None = None
+    author: DeviceText | None = None
+    commit: DeviceText | None = None
     created: AwareDatetime
     by: DeviceText
-    previous: ReleaseName | None = None
+    previous: FolderNumber | None = None
     engines: dict[FileName, ReleasedEngine]
-    files: dict[FileName, ReleasedFile]
-    altered: tuple[DeviceText, ...] = ()
+    files: dict[InnerPath, ReleasedFile]
+    altered: tuple[str, ...] = ()
+
+    @property
+    def fleet_id(self) -> str:
+        """Its id across the fleet, which a record from before the ledger does not state."""
+        return self.release or release_id({e.model: [e.source] for e in self.engines.values()})
+
+    def is_same_as(self, desired: DesiredRelease) -> bool:
+        """Whether it is that release, though perhaps damaged or built for another JetPack."""
+        models = {(e.model, e.source, e.export) for e in self.engines.values()}
+        wanted = {(e.model.name, e.source, e.export) for e in desired.engines}
+        return self.fleet_id == desired.id or models == wanted
 
 
 class Hold(Record):
+    """A release that failed on this device, or that it left before there was a ledger."""
+
     id: Sha256
+    release: Sha256 | None = None
+    fingerprint: DeviceText | None = None
+    networks: tuple[Sha256, ...] = ()
     keys: tuple[Sha256, ...] = ()
     """The keys of the engines that were new in the release."""
     sources: tuple[Sha256, ...] = ()
@@ -71,26 +112,65 @@ class Hold(Record):
     by: DeviceText
     at: AwareDatetime
 
-    def covers(self, engines: Sequence[DesiredEngine]) -> bool:
-        ids = {engine.key for engine in engines} | {engine.source for engine in engines}
-        has_same_changes = any(new and ids.issuperset(new) for new in (self.keys, self.sources))
-        return has_same_changes or self.id == release_id(engines)
+    def covers(self, release: DesiredRelease) -> bool:
+        ids = {name for engine in release.engines for name in (engine.key, engine.source)}
+        if self.id == release.engines_id or any(
+            ids >= set(n) for n in (self.keys, self.sources) if n
+        ):
+            return True
+        has_networks = self.networks and {e.network for e in release.engines} >= set(self.networks)
+        is_same_kind = self.fingerprint == release.engines[0].fingerprint.id
+        return is_same_kind and bool(has_networks or self.release == release.id)
 
     def __str__(self) -> str:
-        return f"{self.reason} ({self.by}, {self.at:%Y-%m-%d %H:%M} UTC)"
+        return f"{self.reason} {_signed(self.by, self.at)}"
+
+
+class LedgerEntry(Record):
+    id: str = Field(pattern="^[0-9a-f]{16}$")
+    event: LedgerEvent
+    release: Sha256
+    path: str
+    hosts: tuple[DeviceText, ...] = ()
+    """The hosts and groups that it applies to. Empty for all that have the path."""
+    at: Time
+    by: DeviceText
+    rollout: Time | None = None
+    """When the refresh began that brought the release. One that catches a device up repeats it."""
+    label: DeviceText | None = None
+    commit: DeviceText | None = None
+    brings: tuple[tuple[DeviceText, ...], ...] = ()
+    """What was new in the release, for each kind of device."""
+    host: DeviceText | None = None
+    """The one that was lost."""
+
+    def __str__(self) -> str:
+        what = f"left {self.host} silent" if self.host else f"was {self.event}"
+        return f"{what} {_signed(self.by, self.at)}"
+
+
+class Owner(Record):
+    project: DeviceText | None = None
+    history_mark: Sha256 | None = None
+    marks: tuple[Sha256, ...] = ()
+    models: tuple[DeviceText, ...]
+    host: DeviceText
+    paths: tuple[str, ...]
+    """Each spelling that it has been declared with."""
+    by: DeviceText
 
 
 class HistoryEntry(Record):
     at: AwareDatetime
     by: DeviceText
     event: DeviceText
-    release: ReleaseName | None = None
+    release: FolderNumber | None = None
     detail: DeviceText = ""
 
 
 class PendingSwitch(Record):
     action: Literal["install", "rollback"]
-    new: ReleaseName
+    new: FolderNumber
 
 
 def _drop_invalid(records: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -108,26 +188,43 @@ def _drop_invalid(records: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 class Snapshot(Record):
     root: str
+    location: tuple[str, ...]
+    """Equal for two declarations that reach the same folder."""
+    owner: Owner | None
     revision: NonNegativeInt
-    current: ReleaseName | None
-    releases: Annotated[dict[ReleaseName, Release], WrapValidator(_drop_invalid)]
+    current: FolderNumber | None
+    releases: Annotated[dict[FolderNumber, Release], WrapValidator(_drop_invalid)]
     manifests: dict[str, Annotated[str, AfterValidator(sys.intern)]]
     """The live release's manifests that match its record, by engine file."""
     holds: tuple[Hold, ...]
     history: Annotated[tuple[HistoryEntry, ...], WrapValidator(_drop_invalid)]
+    ledger: Annotated[tuple[LedgerEntry, ...], WrapValidator(_drop_invalid)]
     pending: PendingSwitch | None
+    unhealthy: DeviceText | None
+    """How the application failed on the release that a switch went back to."""
     stopped: bool
     busy: bool
-    foreign: bool
+    foreign: tuple[DeviceText, ...]
+    """The user's own files, under names that a step would use."""
     writable: bool
+    workdir_has_room: bool
 
     @property
     def live(self) -> Release | None:
         return self.releases.get(self.current or "")
 
-    @property
-    def previous(self) -> Release | None:
-        return self.releases.get(self.live.previous or "") if self.live else None
+    def kept(self, release: str) -> Release | None:
+        """The latest copy that the device has of a release."""
+        copies = [each for each in self.releases.values() if each.fleet_id == release]
+        return max(copies, key=lambda each: each.name, default=None)
+
+    def earlier(self) -> list[Release]:
+        """The releases that came before the live one and are still kept, the latest first."""
+        chain, release = [], self.live
+        while release and (release.previous or release.name) < release.name:
+            if release := self.releases.get(release.previous or ""):
+                chain.append(release)
+        return chain
 
     @property
     def unfinished_step(self) -> str | None:
@@ -156,7 +253,8 @@ class Snapshot(Record):
     def altered(self, engine: str) -> list[str]:
         """The files of a live engine that are no longer what was released."""
         assert self.live
-        files = [engine, f"{engine}.json", *self.live.engines[engine].plugins]
+        released = self.live.engines[engine]
+        files = [engine, f"{engine}.json", *released.plugins, *released.exported]
         found = [file for file in files if file in self.live.altered]
         return found or ([] if self.manifest(engine) else [f"{engine}.json"])
 
@@ -171,6 +269,21 @@ class Snapshot(Record):
             for file, facts in release.files.items():
                 if file not in release.altered:
                     yield facts.sha256, f"{name}/{file}"
+
+
+@dataclass(frozen=True)
+class ObservedDeployment:
+    deployment: Deployment
+    snapshot: Snapshot
+
+    @property
+    def host(self) -> Host:
+        return self.deployment.host
+
+    @property
+    def paths(self) -> set[str]:
+        owner = self.snapshot.owner
+        return {self.deployment.path, self.snapshot.root, *(owner.paths if owner else ())}
 
 
 @lru_cache(maxsize=256)

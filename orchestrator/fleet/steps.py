@@ -1,13 +1,11 @@
 """The detached jobs that change a deployment: starting one, and reading how it ended."""
 
-import getpass
 import json
 import secrets
-import socket
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,9 +14,9 @@ from orchestrator.building.context import Context
 from orchestrator.building.jobs import load_spec
 from orchestrator.config.deploy import DeploySettings
 from orchestrator.errors import Blocked, BuildFailed, OrchestrateError, Unreachable
-from orchestrator.fleet.desired import Deployment
+from orchestrator.fleet.project import operator
 from orchestrator.fleet.results import DeviceResult, Status
-from orchestrator.fleet.snapshot import DeviceText, ReleasedEngine, ReleaseName
+from orchestrator.fleet.snapshot import DeviceText, FolderNumber, ReleasedEngine
 from orchestrator.fleet.survey import Device, Survey, UnavailableDevice, map_fleet, read_again
 from orchestrator.job_format import JobSpec, RunSpec
 from orchestrator.platforms.environment import application_environment
@@ -37,6 +35,8 @@ Action = Literal["install", "rollback", "pause", "settle"]
 _COMMANDS = {"stop", "restart", "health"}
 """They may contain a token, so they travel in the job's environment and not in its files."""
 HEARTBEAT_SECONDS = 2
+SPARE_WORKDIR = ".orchestrate-jobs"
+"""In the deployment, for a step that sends no engine, when the host's workdir has no room."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class ReleaseChange:
     load_checks: LoadChecks
     release: dict[str, Any] | None = None
     files: dict[str, Any] | None = None
+    parsers: list[str] = field(default_factory=list)
+    owner: dict[str, Any] | None = None
+    seen: list[str] = field(default_factory=list)
+    """The ledger's entries that were taken into account. Any other withdrawal stops the step."""
     to: str | None = None
 
 
@@ -69,30 +73,58 @@ class StepSpec(JobSpec):
     by: str
     timeout: float
     health_wait: float
+    soak: float
     keep: int
+    excused: bool
+    """Whether an interrupted switch is known not to be the release's fault."""
     change: ReleaseChange | None
 
 
 class StepOutcome(Record):
-    status: Literal["done", "rejected", "failed", "blocked", "overtaken"]
-    """`rejected` is the release's fault, and `failed` is the device's."""
+    status: Literal[
+        "done", "rejected", "failed", "inconclusive", "blocked", "overtaken", "withdrawn"
+    ]
+    """`rejected` is the release's fault. `failed` is the device's, as is `inconclusive`, which
+    came after the switch."""
     reason: DeviceText | None = None
     remedy: DeviceText | None = None
-    release: ReleaseName | None = None
+    release: FolderNumber | None = None
     warnings: tuple[DeviceText, ...] = ()
 
-    def result(self, deployment: Deployment, success: Status, detail: str) -> DeviceResult:
-        statuses: dict[str, Status] = {"done": success, "rejected": "failed", "failed": "failed"}
-        details = {"reason": self.reason or detail, "remedy": self.remedy, "release": self.release}
-        return DeviceResult.of(deployment, statuses.get(self.status, "blocked"), **details)
+    def result(self, device: Device, success: Status, detail: str) -> DeviceResult:
+        is_failure = self.status in ("rejected", "failed", "inconclusive")
+        live = device.snapshot.releases.get(self.release or "")
+        return DeviceResult.of(
+            device.deployment,
+            success if self.status == "done" else "failed" if is_failure else "blocked",
+            reason=self.reason or detail,
+            remedy=self.remedy,
+            release=self.release,
+            release_id=live and live.fleet_id,
+        )
+
+
+class _Killed(BuildFailed):
+    """The step ended with no outcome, on a device that stayed up."""
 
 
 class StepJob:
-    def __init__(self, device: Device, action: Action, context: Context) -> None:
-        self._device, self._action = device, action
+    def __init__(
+        self,
+        device: Device,
+        action: Action,
+        context: Context,
+        *,
+        is_canary: bool = False,
+        excused: bool = False,
+    ) -> None:
+        self._device, self._action, self._context = device, action, context
+        self._is_canary, self._excused = is_canary, excused
         self._reporter = context.reporter.about(device.host.name)
         self.transport = context.connections.open(device.host)
-        self._workdir = Workdir(self.transport, context.bandwidth)
+        is_urgent = action in ("rollback", "settle") and not device.snapshot.workdir_has_room
+        root = f"{device.snapshot.root}/{SPARE_WORKDIR}" if is_urgent else None
+        self._workdir = Workdir(self.transport, context.bandwidth, root)
         # Random, since no other client attaches to it. The deployment's lock serialises steps.
         self._id = f"{action}-{secrets.token_hex(6)}"
         self.started = False
@@ -103,24 +135,39 @@ class StepJob:
         try:
             self.start(change, inputs)
             return self.finish()
+        except _Killed as error:
+            if self._excused:
+                return StepOutcome(status="inconclusive", remedy=error.remedy)
+            return self._go_back_after(error)
         finally:
             self._reporter.done()
+
+    def _go_back_after(self, error: _Killed) -> StepOutcome:
+        device = read_again(self._device, self._context)
+        outcome = StepJob(device, "settle", self._context, excused=True).run()
+        if outcome.status == "rejected":
+            return outcome
+        reason = f"Its step was killed. {error.cause}"
+        details = {"release": outcome.release, "reason": reason, "remedy": error.remedy}
+        return StepOutcome(status="inconclusive", **details)
 
     def start(
         self, change: ReleaseChange | None = None, inputs: dict[str, Path] | None = None
     ) -> JobStatus:
-        deployment = self._device.deployment
+        deployment, settings = self._device.deployment, self._device.deployment.settings
         spec = StepSpec(
             action=self._action,
             path=deployment.path,
             revision=self._device.snapshot.revision,
-            by=_operator(),
-            timeout=deployment.settings.timeout,
-            health_wait=deployment.settings.health_wait,
-            keep=deployment.settings.keep,
+            by=operator(),
+            timeout=settings.timeout,
+            health_wait=settings.health_wait,
+            soak=max(settings.soak, (settings.canary_soak or 0) * self._is_canary),
+            keep=settings.keep,
+            excused=self._excused,
             change=change,
         )
-        commands = deployment.settings.model_dump(include=_COMMANDS)
+        commands = settings.model_dump(include=_COMMANDS)
         job = Job(
             id=self._id,
             title=f"{self._action} in {deployment.path}",
@@ -145,19 +192,14 @@ class StepJob:
             self._reporter.done()
         _, marker, line = status.log_tail.rstrip().rpartition("\noutcome ")
         if status.state != "succeeded" or not marker:
-            raise explain(status, None)
+            failure = explain(status, None)
+            if status.rebooted or status.cancelled:
+                raise failure
+            raise _Killed(failure.cause, "Check that `restart` ends only the application.")
         outcome = read_reply(host, StepOutcome, parse_reply(host, line.encode(errors="replace")))
         for warning in outcome.warnings:
             self._reporter.warn(warning)
         return outcome
-
-
-def _operator() -> str:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # A container's user often has no name.
-        user = "unknown"
-    return f"{user}@{socket.gethostname()}"
 
 
 def memory_needed_mib(settings: DeploySettings, size: int) -> int:
@@ -181,15 +223,18 @@ def load_checks(
     return LoadChecks(specs, container, memory_needed_mib(device.deployment.settings, largest_file))
 
 
-def recover(survey: Survey, context: Context) -> Survey:
-    """Have each device finish what an earlier step left undone, and read its state again."""
+def recover(survey: Survey, context: Context, *, check_health: bool = False) -> Survey:
+    """Have each device end what an earlier step left undone, and read its state again.
+
+    With `check_health`, one that was left unhealthy is also asked whether it still is.
+    """
 
     def finish(device: Device) -> Device | UnavailableDevice:
         reporter = context.reporter.about(device.host.name)
-        reporter.note(f"settling: {device.snapshot.unfinished_step}")
+        reporter.note(f"settling: {device.snapshot.unfinished_step or 'it was left unhealthy'}")
         try:
             outcome = StepJob(device, "settle", context).run()
-            if outcome.status == "rejected":
+            if outcome.status in ("rejected", "inconclusive"):
                 reporter.warn(str(outcome.reason))
             elif outcome.status != "done":
                 raise BuildFailed(str(outcome.reason), outcome.remedy)
@@ -197,9 +242,12 @@ def recover(survey: Survey, context: Context) -> Survey:
         except OrchestrateError as error:
             return UnavailableDevice(device.deployment, error)
 
-    unfinished = [device for device in survey.devices if device.snapshot.unfinished_step]
-    after = {d.deployment: d for d in map_fleet(finish, unfinished, lambda d: d.host, context)}
-    return replace(survey, selected=[after.get(d.deployment, d) for d in survey.selected])
+    unfinished = [
+        device
+        for device in survey.own_devices
+        if device.snapshot.unfinished_step or (check_health and device.snapshot.unhealthy)
+    ]
+    return survey.updated(map_fleet(finish, unfinished, lambda device: device.host, context))
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 The application is three shell lines. It notes what it is asked in ~/journal, "runs" the release
 that was live at its last restart, and is healthy unless ~/sick names the weights that it runs.
-A command waits for as long as ~/hold-COMMAND exists.
+A command waits for as long as ~/hold-COMMAND exists. A health check with no restart since the last
+one, as before a switch, is neither noted nor held.
 """
 
 import hashlib
@@ -27,13 +28,15 @@ PATH = "~/mes modèles"
 
 def _command(name, line):
     wait = f"for i in $(seq 3000); do [ -e ~/hold-{name} ] || break; sleep 0.02; done"
-    return f"echo {name} >> ~/journal; {wait}; {line}"
+    is_noted = '[ "$(tail -n 1 ~/journal)" = restart ]' if name == "health" else "true"
+    return f"if {is_noted} 2> /dev/null; then echo {name} >> ~/journal; {wait}; fi; {line}"
 
 
 APPLICATION = {
     "restart": _command("restart", "cat current/*.trt.json > ~/running; true"),
     "health": _command("health", "[ -s ~/running ] && ! grep -qsFf ~/sick ~/running"),
     "health_wait": 0,
+    "soak": 0,
 }
 
 

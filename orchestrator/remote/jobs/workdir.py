@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field, NonNegativeInt
 
 from orchestrator import locations
+from orchestrator.config.hosts import Host
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.events import SILENT, Reporter
 from orchestrator.remote.jobs.follow import Follower
@@ -55,14 +56,19 @@ class _Size(Record):
     size: int
 
 
+def workdir_of(host: Host) -> str:
+    return host.workdir or (str(locations.home() / "work") if host.is_local else REMOTE_WORKDIR)
+
+
 class Workdir:
     """Every method is safe to repeat, by this client or by several at once."""
 
-    def __init__(self, transport: Transport, bandwidth: Bandwidth | None = None) -> None:
+    def __init__(
+        self, transport: Transport, bandwidth: Bandwidth | None = None, root: str | None = None
+    ) -> None:
         self.transport = transport
         self.host = transport.host
-        default = str(locations.home() / "work") if self.host.is_local else REMOTE_WORKDIR
-        self._root = self.host.workdir or default
+        self._root = root or workdir_of(self.host)
         self._uploader = Uploader(transport, self._root, bandwidth)
         self._downloader = Downloader(transport, bandwidth)
         self._mounts: ContainerMounts | None = None

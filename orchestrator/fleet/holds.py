@@ -1,0 +1,88 @@
+"""Whether a release is held: withdrawn by an operator, or suspected of harming a device."""
+
+from collections.abc import Iterable, Iterator
+
+from orchestrator.errors import Blocked
+from orchestrator.fleet.desired import DesiredEngine, DesiredRelease
+from orchestrator.fleet.ledger import Ledger
+from orchestrator.fleet.snapshot import LedgerEntry, Release, ReleasedEngine
+from orchestrator.fleet.survey import Device, Survey
+
+_REMEDY = "Change the model, or run `orchestrate fleet refresh --retry-held`."
+
+
+def changes(
+    engines: Iterable[DesiredEngine | ReleasedEngine], before: Release | None
+) -> tuple[str, ...]:
+    """What a release brings. If it is withdrawn, so is any later one that has all of this.
+
+    That is its new networks, so that new class names do not bring a bad network back. With no
+    new network, it is the changes themselves.
+    """
+    old = list(before.engines.values()) if before else []
+    contents, networks = {e.content for e in old}, {e.network for e in old}
+    # Records from before the ledger have only a source.
+    sources = {e.source for e in old if not e.content}
+    new = [
+        e
+        for e in engines
+        if not (e.content and e.content in contents) and (e.source not in sources or e.export)
+    ]
+    marks = [
+        f"network:{e.network}" if e.network else f"source:{e.source}"
+        for e in new
+        if not e.network or (e.network not in networks and e.source not in sources)
+    ]
+    return tuple(sorted(marks or [f"content:{e.content}" for e in new]))
+
+
+def _marks(release: DesiredRelease) -> set[str]:
+    kinds = ("network", "source", "content")
+    return {f"{kind}:{getattr(engine, kind)}" for engine in release.engines for kind in kinds}
+
+
+class Holds:
+    def __init__(self, survey: Survey, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._holds = {h.id: (h, d.host.name) for d in survey.known for h in d.snapshot.holds}
+        self._answered = survey.known
+        running = [d for d in survey.known if not (d.snapshot.pending or ledger.live_withdrawal(d))]
+        self._live = {
+            name for d in running if (live := d.snapshot.live) for name in (live.id, live.fleet_id)
+        }
+
+    def obstacle(self, device: Device, release: DesiredRelease) -> Blocked | None:
+        reasons = [f"it {entry}" for entry in self.entries_against(device, release)]
+        reasons += self._failures(device, release)
+        return Blocked(f"The release is held: {reasons[0]}.", _REMEDY) if reasons else None
+
+    def entries_against(self, device: Device, release: DesiredRelease) -> Iterator[LedgerEntry]:
+        """The ledger's entries that keep the release from being installed on the device."""
+        ledger, live = self._ledger, device.snapshot.live
+        is_proven = not self._live.isdisjoint((release.id, release.engines_id))
+        for held in dict.fromkeys(entry.release for entry in ledger.decisions()):
+            decisions = [e for e in ledger.decisions(held) if e.event != "lost"]
+            own = [entry for entry in decisions if ledger.applies(entry, device)]
+            # A rollback of other devices only keeps it from spreading.
+            binding = own or ([] if live and live.fleet_id == held else decisions)
+            if binding and (last := binding[-1]).event == "withdrawn":
+                has_its_changes = any(new and _marks(release) >= set(new) for new in last.brings)
+                if held == release.id or (has_its_changes and not is_proven):
+                    yield last
+        if release.engines_id not in self._live:
+            yield from self._lost_with(release)
+
+    def _lost_with(self, release: DesiredRelease) -> Iterator[LedgerEntry]:
+        """A device that fell silent with the release holds it, until it can speak for itself."""
+        for entry in reversed(self._ledger.decisions(release.id)):
+            if entry.event == "restored":
+                return
+            if entry.event == "lost" and all(d.host.name != entry.host for d in self._answered):
+                yield entry
+
+    def _failures(self, device: Device, release: DesiredRelease) -> Iterator[str]:
+        """A device's own holds always apply. Others' apply while the release is live nowhere."""
+        holds = [(hold, device.host.name) for hold in reversed(device.snapshot.holds)]
+        if release.engines_id not in self._live:
+            holds += [found for held, found in self._holds.items() if held not in self._live]
+        yield from (f"on {host} it {hold}" for hold, host in holds if hold.covers(release))
