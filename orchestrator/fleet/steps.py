@@ -256,13 +256,20 @@ def application_stopped(device: Device, context: Context) -> Iterator[None]:
     step, over = StepJob(device, "pause", context), threading.Event()
     call, request = partial(call_script, step.transport), {"folder": step.start().folder}
 
+    beats = 0
+
     def heartbeats() -> Iterator[bytes]:
+        nonlocal beats
         while not over.wait(HEARTBEAT_SECONDS):
             yield b"\n"
+            beats += 1
 
     def keep_lease() -> None:
         with suppress(OrchestrateError):  # The build meets the same error, and reports it.
-            reconnecting(lambda: call("release_lease.keep_alive", request, payload=heartbeats()))
+            reconnecting(
+                lambda: call("release_lease.keep_alive", request, payload=heartbeats()),
+                progress=lambda: beats,
+            )
 
     threading.Thread(target=keep_lease, daemon=True).start()
     try:

@@ -1,7 +1,6 @@
 """Full disks, damaged transfers, silent hosts, bad releases and second operators."""
 
 import json
-import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -21,12 +20,6 @@ def assert_on(pair, *weights):
         board.await_rest()
         board.assert_whole_and_healthy()
     assert tuple(board.weights() for board in pair) == weights
-
-
-def inside(board, *argv):
-    """Run a command among the board's own mounts."""
-    server = (board.folder / "sshd.pid").read_text().strip()
-    subprocess.run(["nsenter", "--mount", "--target", server, *argv], check=True)
 
 
 def test_a_failed_canary_is_switched_back_and_the_others_are_untouched(pair):
@@ -117,21 +110,21 @@ def test_a_full_disk_fails_that_device_alone(pair, folder):
     refresh("gate-2")
     disk.mkdir(exist_ok=True)
     move_to_a_small_disk = 'cd "$1"; mount -t tmpfs -o size=2m none "$1"; cp -a . "$1"'
-    inside(board, "sh", "-ec", move_to_a_small_disk, "sh", disk)
+    board.inside("sh", "-ec", move_to_a_small_disk, "sh", disk)
     try:
-        inside(board, "sh", "-c", 'cat /dev/zero > "$1/filler"; true', "sh", disk)
+        board.inside("sh", "-c", 'cat /dev/zero > "$1/filler"; true', "sh", disk)
         result = refresh()
         assert statuses(result) == ["failed", "current"]
         assert "is full" in result.devices[0].reason
         assert (result.halted, board.journal) == (None, [])
         [device] = status("gate-1", rehash=True).devices
         assert (device.release, device.models[0].reason) == ("000001", "weights changed")
-        inside(board, "rm", disk / "filler")
+        board.inside("rm", disk / "filler")
         assert statuses(refresh()) == ["updated", "current"]
         assert states(status(rehash=True)) == ["current", "current"]
     finally:
         board.await_rest()
-        inside(board, "umount", disk)
+        board.inside("umount", disk)
 
 
 def test_a_corrupted_transfer_never_reaches_a_release(pair, monkeypatch):

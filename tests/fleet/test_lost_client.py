@@ -1,6 +1,5 @@
 """The client is killed at each step of a rollout, and so is the device's own job."""
 
-import os
 import signal
 
 import pytest
@@ -93,30 +92,25 @@ def test_ctrl_c_leaves_the_step_running_and_cancelling_that_switches_back(pair):
     assert (canary.release, canary.history[-1]["event"]) == ("000001", "abandoned")
 
 
-@pytest.mark.parametrize("healthy", [True, False])
-def test_a_power_cut_before_the_verdict_is_noticed_and_settled(pair, healthy):
+def test_a_switch_that_a_power_cut_interrupts_goes_back_until_it_is_retried(pair):
     canary = pair["gate-1"]
     canary.hold("health")
     with pair.start("refresh") as client:
         eventually(lambda: "health" in canary.journal)
         client.kill()
-    while processes := canary.processes():
-        for process in processes:
-            try:
-                os.kill(process, signal.SIGKILL)
-            except ProcessLookupError:
-                continue
+    canary.kill_jobs()
     canary.let_go("health")
 
     [cut] = status("gate-1").devices[0].models
     assert (cut.state, canary.release) == ("stale", "000002")
     assert "cut short before its verdict" in cut.reason
 
-    if not healthy:
-        canary.fall_sick_with(pair.new)
     # The dead job's lock is in nobody's way.
-    assert statuses(refresh()) == (["current", "updated"] if healthy else ["blocked", "blocked"])
+    result = refresh()
+    assert statuses(result) == ["blocked", "blocked"]
+    assert "on gate-1 it was cut short as it started" in result.devices[1].reason
     for board in pair:
         board.assert_whole_and_healthy()
-        assert board.weights() == (pair.new if healthy else pair.old)
-    assert states(status()) == ["current" if healthy else "blocked"] * 2
+        assert board.weights() == pair.old
+    assert statuses(refresh(retry_held=True)) == ["updated", "updated"]
+    assert states(status()) == ["current", "current"]

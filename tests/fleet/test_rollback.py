@@ -43,7 +43,7 @@ def test_a_held_engine_does_not_return_with_another_models_change(pair):
     pair.declare(["people", "ppe"], keep=2)
     [held] = refresh("gate-1").devices
     assert (held.status, gate.weights()) == ("blocked", pair.old)
-    assert "on gate-1 it was rolled back" in held.reason
+    assert "The release is held: it was withdrawn" in held.reason
 
     pair.train("people", seed=0)
     [updated] = refresh("gate-1").devices

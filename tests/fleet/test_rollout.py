@@ -13,7 +13,7 @@ from orchestrator.fleet.rollout import Delivery, Rollout
 from orchestrator.remote.transports.connections import Connections
 
 
-def roll_out(names, outcomes=None, last_refused=(), meanwhile=lambda: None, **settings):
+def roll_out(names, outcomes=None, last_refused=(), chosen=(), meanwhile=lambda: None, **settings):
     """A host's first letter is its release. Returns each one's wave, and the reason for a halt."""
 
     def bundle(name):
@@ -22,18 +22,21 @@ def roll_out(names, outcomes=None, last_refused=(), meanwhile=lambda: None, **se
         device = SimpleNamespace(
             host=host,
             deployment=Deployment(host, "/engines", {}, DeploySettings()),
-            snapshot=SimpleNamespace(history=history, current=None),
+            snapshot=SimpleNamespace(history=history, current=None, live=None),
         )
         return SimpleNamespace(id=name[0], device=device)
 
-    def deliver(bundle):
+    def deliver(bundle, is_canary):
         meanwhile()
         status = (outcomes or {}).get(bundle.device.host.name, "updated")
-        return Delivery(DeviceResult.of(bundle.device.deployment, status), status == "failed")
+        effect = {"failed": "blamed", "inconclusive": "inconclusive"}.get(status)
+        status = "failed" if effect else status
+        return Delivery(DeviceResult.of(bundle.device.deployment, status), effect)
 
     bundles = [bundle(name) for name in names.split()]
     with Connections() as connections:
-        rollout = Rollout(deliver, Context(Config(fleet=FleetSettings(**settings)), connections))
+        context = Context(Config(fleet=FleetSettings(**settings)), connections)
+        rollout = Rollout(deliver, context, chosen)
         rollout.run(bundles)
     return [rollout.results[bundle.device.deployment].wave for bundle in bundles], rollout.halted
 
@@ -54,6 +57,18 @@ def test_a_canary_with_no_verdict_is_replaced():
 
 def test_a_device_that_failed_last_time_is_not_the_canary():
     assert roll_out("a1 a2", last_refused=["a1"]) == ([1, 0], None)
+
+
+def test_a_chosen_canary_goes_first_and_is_not_replaced():
+    assert roll_out("a1 a2 a3 b1 b2", chosen=["a2"]) == ([1, 0, 1, 0, 1], None)
+    waves, halted = roll_out("a1 a2 b1", {"a2": "unreachable"}, chosen=["a2"])
+    assert (waves, halted) == ([None, 0, None], "the canary a2 could not test the release")
+
+
+def test_a_command_that_works_nowhere_is_tried_on_three_canaries_and_no_more():
+    names = "a1 a2 a3 a4"
+    waves, halted = roll_out(names, dict.fromkeys(names.split(), "inconclusive"))
+    assert (waves, halted) == ([0, 0, 0, None], "`restart` or `health` does not work on a1, a2, a3")
 
 
 def test_the_waves_halt_at_the_threshold():

@@ -44,7 +44,7 @@ def test_without_a_stop_command_it_neither_builds_nor_loads(pair, gate, empty_st
 
 def test_the_application_is_stopped_for_the_build_and_for_the_load_test(gate, empty_store):
     assert statuses(refresh("gate-1")) == ["updated"]
-    assert gate.journal == ["stop", "restart", "stop", "restart", "health"]
+    assert gate.journal == ["stop", "restart", "health"] * 2
     gate.assert_whole_and_healthy()
 
 

@@ -8,9 +8,11 @@ one, as before a switch, is neither noted nor held.
 
 import hashlib
 import json
+import os
 import shutil
+import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import tomlkit
@@ -97,6 +99,17 @@ class Board(Jetson):
             except OSError:
                 continue
         return found
+
+    def kill_jobs(self):
+        while processes := self.processes():
+            for process in processes:
+                with suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGKILL)
+
+    def inside(self, *argv):
+        """Run a command among the board's own mounts."""
+        server = (self.folder / "sshd.pid").read_text().strip()
+        subprocess.run(["nsenter", "--mount", "--target", server, *argv], check=True)
 
     def await_rest(self):
         eventually(lambda: not self.processes())
