@@ -4,14 +4,19 @@ import fcntl
 import hashlib
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 CHUNK_BYTES = 1 << 20
 TEMPORARY_NAMES = f".*.{'[0-9a-f]' * 8}.tmp"
 """A pattern for all that `temporary_name` gives."""
+
+# A write within one tick of the file system's clock after our read would leave no trace.
+_FINE_TICK_SECONDS = 0.02
+_COARSE_TICK_SECONDS = 2.0
 
 Digest = Callable[[Path], str]
 """A function that gives a file's SHA-256, such as `sha256_of` or a cache of it."""
@@ -23,6 +28,47 @@ def sha256_of(path: Path) -> str:
         while chunk := stream.read(CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def copy_and_hash(source: Path, destination: Path) -> str | None:
+    """The SHA-256 of the bytes that were copied, or `None` if `source` cannot be opened."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        stream = source.open("rb")
+    except OSError:
+        return None
+    digest = hashlib.sha256()
+    with stream, destination.open("xb") as copy:
+        while chunk := stream.read(CHUNK_BYTES):
+            digest.update(chunk)
+            copy.write(chunk)
+    return digest.hexdigest()
+
+
+class Signature(NamedTuple):
+    """Size and mtime can be put back after a change; ctime and the inode cannot."""
+
+    device: int
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def signature_of(path: Path, *, follow_symlinks: bool = True) -> Signature:
+    s = path.stat(follow_symlinks=follow_symlinks)
+    return Signature(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
+
+
+def wait_for_next_tick(path: Path, *, however_coarse: bool = False) -> bool:
+    """Wait briefly, and return whether any later write is sure to change the ctime."""
+    changed = path.stat().st_ctime_ns
+    age, is_coarse = time.time() - changed / 1e9, changed % 1_000_000_000 == 0
+    tick = _COARSE_TICK_SECONDS if is_coarse else _FINE_TICK_SECONDS
+    if is_coarse and not however_coarse:
+        return age > tick
+    time.sleep(min(max(tick - age, 0), tick))
+    return True
 
 
 def sync(path: Path) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 from orchestrator.building.context import Context
 from orchestrator.building.conversion import fitted_graph
+from orchestrator.building.copies import InputCopies, input_copies
 from orchestrator.building.job_inputs import ConvertedModel, convert_natively, convert_to_onnx
 from orchestrator.building.jobs import JobResult, mark_collected, run_engine, run_job
-from orchestrator.building.request import BuildRequest
+from orchestrator.building.request import BuildRequest, model_record
 from orchestrator.errors import BuildFailed
 from orchestrator.events import BuildLog
 from orchestrator.files import sha256_of
@@ -31,10 +32,9 @@ from orchestrator.store.manifest import (
     Manifest,
     ModelRecord,
     PluginFile,
-    SourceFile,
     TargetRecord,
 )
-from orchestrator.strategies.base import Accepted, Attempt, BuildInputs
+from orchestrator.strategies.base import Accepted, Attempt
 from orchestrator.values import Check, digest_of
 from orchestrator.verification.verifier import (
     Verifier,
@@ -45,8 +45,9 @@ from orchestrator.verification.verifier import (
 
 
 def build_engine(request: BuildRequest, context: Context) -> Entry:
-    with context.store.scratch() as scratch:
-        return _EngineBuild(request, context, scratch).run()
+    store = context.store
+    with store.scratch() as scratch, input_copies(scratch, store.digests) as copies:
+        return _EngineBuild(request, context, scratch, copies).run()
 
 
 class _EngineBuild:
@@ -55,8 +56,12 @@ class _EngineBuild:
     So after a crash, a lost link or a full disk, the next run collects it and builds nothing.
     """
 
-    def __init__(self, request: BuildRequest, context: Context, scratch: Path) -> None:
-        self._request, self._plan = request, request.plan
+    def __init__(
+        self, request: BuildRequest, context: Context, scratch: Path, copies: InputCopies
+    ) -> None:
+        self._request, self._copies = request, copies
+        self._plan = request.plan
+        """Once prepared, its model and options name the copies. The request's never do."""
         self._context, self._store, self._scratch = context, context.store, scratch
         self._log = BuildLog(context.reporter, self._plan.warnings)
         self._succeeded: list[Job] = []
@@ -65,8 +70,7 @@ class _EngineBuild:
         self._verifier: Verifier | None = None
 
     def run(self) -> Entry:
-        model = _model_record(self._request)  # The files may be gone in half an hour.
-        self._prepare()
+        model = self._prepare()
         built, accepted = self._build()
         with self._rejecting_on_failure():
             files = _delivered_files(built, self._plan.route.plugins)
@@ -79,10 +83,12 @@ class _EngineBuild:
         self._allow_pruning()
         return entry
 
-    def _prepare(self) -> None:
-        """Make a graph or a native parser's files, and a verifier if the target has a GPU."""
-        plan = self._plan
+    def _prepare(self) -> ModelRecord:
+        """Copy the inputs. Make a graph or a native parser's files, and with a GPU a verifier."""
+        request = self._request
         with self._log.stage("converting"):
+            self._plan = plan = self._copies.of_plan(request.plan)
+            names = plan.model.class_names(plan.options)
             if plan.route.name == "native":
                 self._native = convert_natively(plan, self._context, self._scratch)
             else:
@@ -90,13 +96,14 @@ class _EngineBuild:
             if plan.environment.has_gpu:
                 renamed = self._native.outputs if self._native else None
                 self._verifier = Verifier(plan.model, plan.strategy.samples, renamed)
+        return model_record(request.model_set, request.plan.model, names, self._store.digests)
 
     def _build(self) -> tuple[JobResult, Accepted]:
         """Run the strategy's attempts until it accepts an engine."""
         plan, verifier, scratch = self._plan, self._verifier, self._scratch
-        root, digest = self._store.root, self._store.digests.of
+        root, copies = self._store.root, self._copies
         attempts = plan.strategy.start(
-            BuildInputs(plan.model, plan.route, self._graph, scratch, root, digest, self._log)
+            copies.build_inputs(plan.model, plan.route, self._graph, root, self._log)
         )
         attempt = attempts.first()
         while True:
@@ -113,7 +120,6 @@ class _EngineBuild:
     def _run_job(self, attempt: Attempt, feeds: Sequence[Path]) -> JobResult:
         plan, request, verifier = self._plan, self._request, self._verifier
         converted = self._convert(attempt.graph)
-        request.require_unchanged(self._store.digests)
         caches, fingerprint = self._store.timing_caches, plan.environment.fingerprint
         timing_files = caches.copy_to(fingerprint, self._scratch)
         job = Job(
@@ -179,7 +185,7 @@ class _EngineBuild:
         checks: dict[str, Check],
         accepted: Accepted,
     ) -> Manifest:
-        request, plan, result = self._request, self._plan, built.result
+        request, plan, result = self._request, self._request.plan, built.result
         return Manifest(
             key=request.key,
             identity=request.identity,
@@ -265,26 +271,6 @@ def _delivered_files(built: JobResult, plugins: Sequence[str]) -> list[Path]:
     else:
         return [engine, *libraries]
     raise BuildFailed(f"The builder left {problem}.", "Run it again with --verbose.")
-
-
-def _model_record(request: BuildRequest) -> ModelRecord:
-    model, hashes = request.plan.model, request.identity["files"]
-    classes = model.describe().get("classes")
-    return ModelRecord(
-        name=model.name,
-        format=request.plan.format.name,
-        source=request.model_set.source,
-        folders=tuple(map(str, request.model_set.folders)),
-        files={
-            role: SourceFile(path=str(path), sha256=hashes[role], size=path.stat().st_size)
-            for role, path in model.files.items()
-        },
-        settings=model.settings,
-        preprocessing=model.preprocessing and model.preprocessing.model_dump(mode="json"),
-        layout=request.plan.head.layout,
-        classes=classes,
-        class_names=model.class_names(request.plan.options),
-    )
 
 
 def _content_of(path: Path) -> dict[str, Any]:

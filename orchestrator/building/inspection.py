@@ -18,6 +18,7 @@ from orchestrator.options import Options
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.route import check_options, choose_route
 from orchestrator.platforms.environment import uff_environment
+from orchestrator.platforms.facts import Target
 from orchestrator.quantisation.dataset import check_int8
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.verification.feeds import make_feeds
@@ -45,20 +46,27 @@ def inspect_models(
     for spec in models:
         model_set = find_models(spec, options, context.config, folders)
         for model in model_set.models:
-            report = _report(model, model_set.options)
-            if not found:
-                _try_generation(model, model_set.options)
-            plans: list[Plan] = []
-            for target in found:
-                if isinstance(target, UnavailableTarget):
-                    raise target.error
-                plans.append(make_plan(model, model_set.options, target))
-                dry_run(plans[-1], context)
-            report["plans"] = {plan.target.name: plan.summary() for plan in plans}
-            if model_set.options.dla is not None:
-                report["dla"] = _predict_dla(model, model_set.options, plans)
-            reports.append(report)
+            with model.files.unchanged():
+                reports.append(_inspect(model, model_set.options, found, context))
     return reports
+
+
+def _inspect(
+    model: Model, options: Options, targets: Sequence[Target | UnavailableTarget], context: Context
+) -> dict[str, Any]:
+    report = _report(model, options)
+    if not targets:
+        _try_generation(model, options)
+    plans: list[Plan] = []
+    for target in targets:
+        if isinstance(target, UnavailableTarget):
+            raise target.error
+        plans.append(make_plan(model, options, target))
+        dry_run(plans[-1], context)
+    report["plans"] = {plan.target.name: plan.summary() for plan in plans}
+    if options.dla is not None:
+        report["dla"] = _predict_dla(model, options, plans)
+    return report
 
 
 def dry_run(plan: Plan, context: Context) -> None:

@@ -117,7 +117,8 @@ def _dry_run(group: BuildGroup, context: Context) -> list[BuildResult]:
     results = []
     for request in group.requests:
         try:
-            dry_run(request.plan, context)
+            with request.plan.model.files.unchanged():
+                dry_run(request.plan, context)
         except OrchestrateError as error:
             results.append(BuildResult.stopped_by(error, request.plan))
             continue

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.errors import InputError
 from orchestrator.files import sha256_of
+from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import ModelSet
 from orchestrator.locations import bundled
 from orchestrator.planning.plan import Plan
 from orchestrator.store.digests import Digests
-from orchestrator.store.identity import Identity, differences, identify
-from orchestrator.store.manifest import Manifest
+from orchestrator.store.identity import Identity, file_digests, identify, onnx_hashes
+from orchestrator.store.manifest import Manifest, ModelRecord, SourceFile
 from orchestrator.values import digest_of
 from orchestrator.version import __version__
 
@@ -25,15 +25,6 @@ class BuildRequest:
     def of(cls, model_set: ModelSet, plan: Plan, digests: Digests) -> "BuildRequest":
         identity = identify(plan.model, plan.options, plan.environment.fingerprint, digests)
         return cls(model_set, plan, identity)
-
-    def require_unchanged(self, digests: Digests) -> None:
-        """Raise if an input changed after it was hashed, since the key would then be wrong."""
-        now = BuildRequest.of(self.model_set, self.plan, digests)
-        if now.key != self.key:
-            changes = differences(self.identity, now.identity)
-            raise InputError(
-                f"Since the command began, {', '.join(changes)}.", "Run the command again."
-            )
 
     @property
     def key(self) -> str:
@@ -53,6 +44,29 @@ class BuildRequest:
         old, new = manifest.build.recipe, self.recipe
         changed = ", ".join(name for name in new if old.get(name, new[name]) != new[name])
         return f"made with an older recipe ({changed}); --force rebuilds it" if changed else None
+
+
+def model_record(
+    model_set: ModelSet, model: Model, class_names: tuple[str, ...], digests: Digests
+) -> ModelRecord:
+    """The model as it was loaded. Its files may be gone by now."""
+    hashes, onnx = file_digests(model, digests), onnx_hashes(model, digests)
+    return ModelRecord(
+        name=model.name,
+        format=model.format,
+        source=model_set.source,
+        folders=tuple(map(str, model_set.folders)),
+        files={
+            role: SourceFile(path=str(path), sha256=hashes[role], size=model.files.size_of(role))
+            for role, path in model.files.items()
+        },
+        onnx_network=onnx.network if onnx else None,
+        settings=model.settings,
+        preprocessing=model.preprocessing and model.preprocessing.model_dump(mode="json"),
+        layout=model.layout,
+        classes=model.describe().get("classes"),
+        class_names=class_names,
+    )
 
 
 def _digest_of_sources(folder: Path) -> str:

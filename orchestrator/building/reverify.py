@@ -3,18 +3,20 @@
 from pathlib import Path
 
 from orchestrator.building.context import Context, one_target
+from orchestrator.building.copies import InputCopies, input_copies
 from orchestrator.building.jobs import run_engine
 from orchestrator.capabilities import capabilities_of
 from orchestrator.config.load import Config
 from orchestrator.config.validation import validate
+from orchestrator.data.inputs import InputChanged
 from orchestrator.errors import Blocked, InputError
-from orchestrator.files import sha256_of
+from orchestrator.files import copy_and_hash
 from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
 from orchestrator.platforms.environment import application_environment, choose_environment
 from orchestrator.remote.runners import runner_for
 from orchestrator.remote.runners.base import Runner
-from orchestrator.store.identity import differences
+from orchestrator.store.identity import differences, file_digests
 from orchestrator.store.manifest import Manifest
 from orchestrator.strategies import strategy_for
 from orchestrator.values import Check
@@ -25,11 +27,25 @@ def reverify(
     manifest: Manifest, engine: Path, target: str | None, samples: Path | None, context: Context
 ) -> dict[str, Check]:
     """Hash the files, then run the engine on `target`, or where it was built if that is known."""
-    files = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
+    with context.store.scratch() as scratch:
+        return _reverify(manifest, engine, target, samples, context, scratch)
+
+
+def _reverify(
+    manifest: Manifest,
+    engine: Path,
+    target: str | None,
+    samples: Path | None,
+    context: Context,
+    scratch: Path,
+) -> dict[str, Check]:
+    originals = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
+    # The copies that are hashed are what runs, whatever a build publishes meanwhile.
+    files = [scratch / "delivered" / path.name for path in originals]
     altered = [
         path.name
-        for path, file in zip(files, manifest.delivered, strict=True)
-        if not path.is_file() or sha256_of(path) != file.sha256
+        for path, copy, file in zip(originals, files, manifest.delivered, strict=True)
+        if copy_and_hash(path, copy) != file.sha256
     ]
     if altered:
         failure = f"{', '.join(altered)} does not match the manifest"
@@ -43,7 +59,7 @@ def reverify(
             raise
         return checks | gpu_checks_not_run(f"{obstacle.cause} Name a device with --target.")
 
-    checks |= _run(manifest, options, files, samples, runner, context)
+    checks |= _run(manifest, options, files, samples, runner, context, scratch)
     for gate in strategy_for(options).gates:
         checks[gate] = Check.not_run("the gate runs only in a build; see the manifest")
     return checks
@@ -56,9 +72,10 @@ def _run(
     samples: Path | None,
     runner: Runner,
     context: Context,
+    scratch: Path,
 ) -> dict[str, Check]:
-    with context.store.scratch() as scratch:
-        verifier = _verifier_for(manifest, options, samples, context, scratch)
+    with input_copies(scratch, context.store.digests) as copies:
+        verifier = _verifier_for(manifest, options, samples, copies, context, scratch)
         feeds = verifier.write_feeds(scratch) if isinstance(verifier, Verifier) else []
         done = run_engine(files, options.dla, feeds, runner, context, scratch)
         loaded = {"deserialised": Check.judged(done.load_failure)}
@@ -100,6 +117,7 @@ def _verifier_for(
     manifest: Manifest,
     options: Options,
     samples: Path | None,
+    copies: InputCopies,
     context: Context,
     scratch: Path,
 ) -> Verifier | str:
@@ -108,14 +126,16 @@ def _verifier_for(
     hashes = {role: file.sha256 for role, file in record.files.items()}
     try:
         model_set = find_models(record.source, options, Config(), [Path(f) for f in record.folders])
-        digests = context.store.digests
         for model in model_set.models:
-            if {role: digests.of(path) for role, path in model.files.items()} == hashes:
+            if file_digests(model, context.store.digests) == hashes:
                 break
         else:
             return "the model's files have changed since the build"
+    except InputChanged:
+        raise
     except InputError as error:
         return f"the model cannot be read: {error.cause}"
+    model = copies.of_model(model)
     outputs = None
     if manifest.build.route == "native":
         route = model.route(capabilities_of(manifest.build.tensorrt), options)

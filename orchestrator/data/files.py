@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import InputError
@@ -11,6 +12,7 @@ from orchestrator.text import read_text
 from orchestrator.values import digest_of
 
 SUFFIXES = (".jpg", ".jpeg", ".png")
+MAX_SAMPLES = 16
 
 Listing = Callable[[Path], list[Path]]
 
@@ -48,14 +50,29 @@ def label_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*.[tT][xX][tT]") if path.is_file())
 
 
-def content_digest(path: Path, digest: Digest, listing: Listing = list_images) -> str:
-    """Hash a file, or the files that `listing` finds in a folder, wherever the folder is."""
-    if path.is_dir():
-        files = listing(path)
-        return digest_of([(str(f.relative_to(path)), _if_readable(f, digest)) for f in files])
-    if not path.is_file():
-        raise InputError(f"{path} does not exist.", "Check the path.")
-    return digest(path)
+def spread_samples(images: list[Path]) -> list[Path]:
+    """The few samples that the verifier runs, from all through the folder."""
+    return images[:: -(-len(images) // MAX_SAMPLES)]
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """A file, or the files that `listing` finds in a folder."""
+
+    path: Path
+    listing: Listing = list_images
+    used: Callable[[list[Path]], list[Path]] = list
+    """Picks the files that a build reads. All of them count in the hash."""
+
+    def digest(self, digest: Digest) -> str:
+        """Hash the content, wherever it is."""
+        path = self.path
+        if path.is_dir():
+            files = self.listing(path)
+            return digest_of([(str(f.relative_to(path)), _if_readable(f, digest)) for f in files])
+        if not path.is_file():
+            raise InputError(f"{path} does not exist.", "Check the path.")
+        return digest(path)
 
 
 def _if_readable(path: Path, digest: Digest) -> str:

@@ -182,7 +182,8 @@ class FleetBuildSource(EngineSource):
     def memory_error(self) -> Blocked | None:
         """The error, if the host had too little free memory for the build when last probed."""
         declared = [device.deployment.settings for device in self._devices] or [DeploySettings()]
-        needed = max(memory_needed_mib(settings, self._engine.model_bytes) for settings in declared)
+        model_bytes = self._engine.model.files.total_bytes
+        needed = max(memory_needed_mib(settings, model_bytes) for settings in declared)
         if (free := self._target.facts.memory_free_mib) is None or free >= needed:
             return None
         return Blocked(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.data.files import read_names
+from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import Blocked, InputError
 from orchestrator.heads import RAW
 from orchestrator.heads.base import Head
@@ -102,8 +103,8 @@ class Model(ABC):
     reference_opset: ClassVar[int] = 13
 
     name: str
-    files: dict[str, Path]
-    """Every file that decides the engine, by role."""
+    files: InputFiles
+    """Every file that decides the engine, by role. `load` adds each one before it reads it."""
     engine: EngineFileName
     settings: dict[str, Any] = field(default_factory=dict)
     """What else decides the network, such as size and batch, as JSON with defaults filled in."""
@@ -132,6 +133,10 @@ class Model(ABC):
     def native_source(self, route: Route, scratch: Path) -> NativeSource:
         """The parser's input for a native route; it may write files into `scratch`."""
         raise Blocked(f"{self.name} has no native route.", "Use --route onnx.")
+
+    def reading_from(self, copies: InputFiles) -> Model:
+        """The same model, which takes whatever it has not yet read from copies of its files."""
+        return replace(self, files=copies)
 
     def describe(self) -> dict[str, Any]:
         """Facts of this format for `check` to show, as JSON."""

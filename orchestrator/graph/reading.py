@@ -5,10 +5,11 @@ TensorRT takes unknown operators for plugins, and ignores unknown attributes.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -35,29 +36,46 @@ _MAX_OPSET = 1000
 _EXPORT_AGAIN = "Check that the download is whole, or export the model again."
 
 
-def read_onnx(path: Path) -> tuple[Graph, dict[str, Path]]:
-    """Return the validated graph, and the paths of its file and external data by role."""
+def read_onnx(path: Path, add_file: Callable[[str, Path], object] = lambda *_: None) -> Graph:
+    """The validated graph. `add_file` is given the role and path of each file before it is read."""
+    add_file("onnx", path)
     model = _parse(path)
     _hoist_constants(model.graph)
     _bypass_aliases(model.graph)
-    files = {"onnx": path}
+    files: dict[str, Path] = {}
     for tensor in filter(_is_external, _tensors(model.graph)):
-        files[f"data {_external(tensor)['location']}"] = _locate(tensor, path)[0]
+        role, file, (offset, length) = _role(tensor), _locate(tensor, path), _span(tensor, path)
+        add_file(role, files.setdefault(role, file))
+        if not 0 <= offset <= offset + length <= (size := require_file(file)):
+            raise InputError(
+                f"{file} has {size:,} bytes, but {tensor.name!r} ends at {offset + length:,}.",
+                _EXPORT_AGAIN,
+            )
+    values = partial(_values, model_path=path, files=files)
 
     weights = {}
     for tensor in filter(is_large_float, model.graph.initializer):
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        weights[tensor.name] = Weight(tuple(tensor.dims), partial(_values, tensor, path), dtype)
+        weights[tensor.name] = Weight(tuple(tensor.dims), partial(values, tensor), dtype)
     small = [tensor for tensor in model.graph.initializer if not is_large_float(tensor)]
     set_items(model.graph.initializer, small)
     for tensor in model.graph.initializer:
-        _values(tensor, path)  # Raises if the tensor is damaged.
+        values(tensor)  # Raises if the tensor is damaged.
     for tensor in filter(_is_external, _tensors(model.graph)):
-        tensor.CopyFrom(numpy_helper.from_array(_values(tensor, path), tensor.name))
+        tensor.CopyFrom(numpy_helper.from_array(values(tensor), tensor.name))
     graph = Graph(copy_of(model), weights)
     if fault := _find_fault(graph):
         raise InputError(f"{path} is damaged: {fault}.", _EXPORT_AGAIN)
-    return graph, files
+    return graph
+
+
+def with_external_data(graph: Graph, files: Mapping[str, Path]) -> Graph:
+    """A graph from `read_onnx`, with its weights read from other files of the same roles."""
+    weights = {
+        name: replace(weight, read=partial(cast(Callable[..., Array], weight.read), files=files))
+        for name, weight in graph.weights.items()
+    }
+    return replace(graph, weights=weights)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -148,33 +166,44 @@ def _external(tensor: onnx.TensorProto) -> dict[str, str]:
     return {"location": "", **{entry.key: entry.value for entry in tensor.external_data}}
 
 
-def _locate(tensor: onnx.TensorProto, model_path: Path) -> tuple[Path, int, int]:
-    """The file, offset and length of a tensor's external data."""
+def _role(tensor: onnx.TensorProto) -> str:
+    return f"data {_external(tensor)['location']}"
+
+
+def _span(tensor: onnx.TensorProto, model_path: Path) -> tuple[int, int]:
+    """The offset and length of a tensor's external data."""
+    entries = _external(tensor)
+    try:
+        item_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        length = int(entries.get("length", math.prod(tensor.dims) * item_bytes))
+        return int(entries.get("offset", 0)), length
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(tensor, model_path) from error
+
+
+def _damaged(tensor: onnx.TensorProto, model_path: Path) -> InputError:
+    return InputError(f"{model_path}: {tensor.name!r} is damaged.", _EXPORT_AGAIN)
+
+
+def _locate(tensor: onnx.TensorProto, model_path: Path) -> Path:
+    """The file of a tensor's external data."""
     entries, folder = _external(tensor), model_path.parent.resolve()
     try:
         path = (folder / entries["location"]).resolve()
-        offset = int(entries.get("offset", 0))
-        item_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        length = int(entries.get("length", math.prod(tensor.dims) * item_bytes))
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise InputError(f"{model_path}: {tensor.name!r} is damaged.", _EXPORT_AGAIN) from error
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise _damaged(tensor, model_path) from error
     if not path.is_relative_to(folder):
         raise InputError(
             f"{model_path} keeps {tensor.name!r} in {entries['location']!r}, outside its folder.",
             "Save the model again with its data in a real file beside it.",
         )
-    if not 0 <= offset <= offset + length <= (size := require_file(path)):
-        raise InputError(
-            f"{path} has {size:,} bytes, but {tensor.name!r} ends at {offset + length:,}.",
-            _EXPORT_AGAIN,
-        )
-    return path, offset, length
+    return path
 
 
-def _values(tensor: onnx.TensorProto, model_path: Path) -> Array:
+def _values(tensor: onnx.TensorProto, *, model_path: Path, files: Mapping[str, Path]) -> Array:
     if _is_external(tensor):
-        path, offset, length = _locate(tensor, model_path)
-        with path.open("rb") as stream:
+        offset, length = _span(tensor, model_path)
+        with files[_role(tensor)].open("rb") as stream:
             stream.seek(offset)
             tensor = onnx.TensorProto(
                 name=tensor.name,
@@ -185,7 +214,7 @@ def _values(tensor: onnx.TensorProto, model_path: Path) -> Array:
     try:
         values = numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{model_path}: {tensor.name!r} is damaged.", _EXPORT_AGAIN) from error
+        raise _damaged(tensor, model_path) from error
     # Infinities are left alone: attention masks contain them on purpose.
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise InputError(

@@ -2,16 +2,11 @@
 
 import hashlib
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.files import sha256_of
+from orchestrator.files import sha256_of, signature_of, wait_for_next_tick
 from orchestrator.formats.onnx.hashes import OnnxHashes, hash_onnx
-
-# A write within one tick of the file system's clock after our read would leave no trace.
-_FINE_TICK_SECONDS = 0.02
-_COARSE_TICK_SECONDS = 2.0
 
 
 class Digests:
@@ -20,14 +15,15 @@ class Digests:
 
     def of(self, path: Path) -> str:
         """The SHA-256, without reading the file if it was hashed before."""
-        signature = _stat_signature(path)
+        before = signature_of(path)
+        signature = ":".join(map(str, before))
         with suppress(OSError, ValueError):
             remembered, digest = self._record(path).read_text().split()
             if remembered == signature and len(digest) == 64:
                 return digest
-        is_cacheable = _wait_for_next_tick(path)
+        is_cacheable = wait_for_next_tick(path)
         digest = sha256_of(path)
-        if is_cacheable and _stat_signature(path) == signature:
+        if is_cacheable and signature_of(path) == before:
             self._remember(self._record(path), signature, digest)
         return digest
 
@@ -54,19 +50,3 @@ class Digests:
 
     def _record(self, path: Path) -> Path:
         return self._folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
-
-
-def _stat_signature(path: Path) -> str:
-    """Size and mtime can be put back after a change; ctime and the inode cannot."""
-    s = path.stat()
-    return f"{s.st_dev}:{s.st_ino}:{s.st_size}:{s.st_mtime_ns}:{s.st_ctime_ns}"
-
-
-def _wait_for_next_tick(path: Path) -> bool:
-    """Wait briefly, and return whether any later write is sure to change the ctime."""
-    changed = path.stat().st_ctime_ns
-    age = time.time() - changed / 1e9
-    if changed % 1_000_000_000 == 0:
-        return age > _COARSE_TICK_SECONDS
-    time.sleep(min(max(_FINE_TICK_SECONDS - age, 0), _FINE_TICK_SECONDS))
-    return True

@@ -7,7 +7,9 @@ new option changes no existing key.
 import json
 from typing import Any
 
+from orchestrator.data.files import DataSource
 from orchestrator.formats.base import Model
+from orchestrator.formats.onnx.hashes import OnnxHashes
 from orchestrator.options import OPTIONS, Options
 from orchestrator.platforms.facts import Fingerprint
 from orchestrator.store.digests import Digests
@@ -36,17 +38,65 @@ def content_id(model: Model, options: Options, digests: Digests) -> str:
     That is an ONNX file's date stamp, and the options `runner` and `generation`.
     """
     content = _without(_content(model, options, digests), _SPELLING)
-    if "onnx" in model.files:
-        content["files"]["onnx"] = digests.of_onnx(model.files["onnx"]).undated
+    if onnx := onnx_hashes(model, digests):
+        content["files"]["onnx"] = onnx.undated
     return digest_of(content)
 
 
 def network_id(model: Model, options: Options, digests: Digests) -> str:
     """As `content_id`, but also without class names, ONNX annotations and what the checks read."""
     content = _without(_content(model, options, digests), _SPELLING | _CHECKS_AND_LABELS)
-    if "onnx" in model.files:
-        content["files"]["onnx"] = digests.of_onnx(model.files["onnx"]).network
+    if onnx := onnx_hashes(model, digests):
+        content["files"]["onnx"] = onnx.network
     return digest_of(content)
+
+
+def file_digests(model: Model, digests: Digests) -> dict[str, str]:
+    """The hashes of the bytes that the model was loaded from. Raises `InputChanged`."""
+    return _hash_files(model, digests)[0]
+
+
+def onnx_hashes(model: Model, digests: Digests) -> OnnxHashes | None:
+    return _hash_files(model, digests)[1]
+
+
+def data_sources(options: Options) -> dict[str, DataSource]:
+    """The files other than the model's own that go into its key, by option."""
+    sources = strategy_for(options).data_sources()
+    for name, key in _keyed(options).items():
+        if key == "content" and (path := getattr(options, name)):
+            sources[name] = DataSource(path)
+    return sources
+
+
+def data_digests(model: Model, options: Options, digests: Digests) -> dict[str, str]:
+    """The hashes of `data_sources`, as they were when first asked for this model."""
+
+    def compute() -> dict[str, str]:
+        sources = data_sources(options)
+        for name, source in sources.items():
+            if OPTIONS[name].key == "content":
+                require_file(source.path)
+        return {name: source.digest(digests.of) for name, source in sources.items()}
+
+    return model.files.once(repr(options), compute)
+
+
+def _hash_files(model: Model, digests: Digests) -> tuple[dict[str, str], OnnxHashes | None]:
+    files = model.files
+
+    def compute() -> tuple[dict[str, str], OnnxHashes | None]:
+        with files.unchanged():
+            onnx = digests.of_onnx(files["onnx"]) if "onnx" in files else None
+            return {role: digests.of(path) for role, path in files.items()}, onnx
+
+    return files.once("files", compute)
+
+
+def _keyed(options: Options) -> dict[str, str]:
+    """How the key takes each option that does something."""
+    unused = strategy_for(options).unused_options
+    return {name: option.key for name, option in OPTIONS.items() if name not in unused}
 
 
 def _without(identity: Identity, names: set[str]) -> Identity:
@@ -58,20 +108,13 @@ def _without(identity: Identity, names: set[str]) -> Identity:
 
 def _content(model: Model, options: Options, digests: Digests) -> Identity:
     """An identity with an empty fingerprint."""
-    strategy = strategy_for(options)
-    keyed = {name: OPTIONS[name].key for name in OPTIONS if name not in strategy.unused_options}
-    by_value = {name for name in keyed if keyed[name] == "value"}
+    by_value = {name for name, key in _keyed(options).items() if key == "value"}
     chosen = options.model_dump(mode="json", include=by_value, exclude_defaults=True)
     if options.preprocessing:  # Here a default counts, since it may override a preset.
         chosen["preprocessing"] = options.preprocessing.model_dump(mode="json", exclude_unset=True)
-    data = strategy.data_digests(digests.of)
-    for name in keyed:
-        if keyed[name] == "content" and (path := getattr(options, name)):
-            require_file(path)
-            data[name] = digests.of(path)
     identity = {
-        "files": {role: digests.of(path) for role, path in model.files.items()},
-        "data": data,
+        "files": file_digests(model, digests),
+        "data": data_digests(model, options, digests),
         "model": {"format": model.format, **model.settings},
         "options": {**chosen, "precision": options.precision},
         "fingerprint": {},

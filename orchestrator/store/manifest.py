@@ -52,6 +52,9 @@ class ModelRecord(Record):
     source: str = Field(description="The path or conventional name that it was found by.")
     folders: tuple[str, ...] = Field(description="Where a conventional name was looked up.")
     files: dict[str, SourceFile]
+    onnx_network: Sha256 | None = Field(
+        None, description="A hash of the ONNX file without its metadata, doc strings and producer."
+    )
     settings: dict[str, Any]
     preprocessing: dict[str, Any] | None = None
     layout: str | None = None

@@ -1,6 +1,5 @@
 """Putting stored engines where users' programs load them, without overwriting someone's work."""
 
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,14 +9,15 @@ from orchestrator.errors import BuildFailed, InputError
 from orchestrator.files import (
     TEMPORARY_NAMES,
     apply_together,
+    copy_and_hash,
     locked,
-    sha256_of,
     sync,
     temporary_name,
 )
 from orchestrator.formats.base import Model
 from orchestrator.store.digests import Digests
 from orchestrator.store.engines import Entry
+from orchestrator.store.identity import file_digests
 from orchestrator.store.manifest import Manifest, PluginFile, manifest_path, read_manifest
 
 _REMEDY = "Replace it with --force, or choose another folder with --out."
@@ -88,8 +88,7 @@ class _EngineUpdate:
 
     def _stage_copy(self, source: Path, path: Path, sha256: str) -> None:
         self.staged[path] = temporary_name(path)
-        shutil.copyfile(source, self.staged[path])
-        if sha256_of(self.staged[path]) != sha256:
+        if copy_and_hash(source, self.staged[path]) != sha256:
             raise BuildFailed(
                 f"{source.name} was replaced in the store while it was being published.",
                 "Run the same command again.",
@@ -175,7 +174,7 @@ def _manifests_of(engine: Path) -> list[Manifest]:
 def _is_same_model(previous: Manifest, model: Model, digests: Digests) -> bool:
     """New content at the old path is a new version, and so is the old content at a new path."""
     return any(
-        file.path == str(path) or file.sha256 == digests.of(path)
+        file.path == str(path) or file.sha256 == file_digests(model, digests)[role]
         for role, path in model.files.items()
         if (file := previous.model.files.get(role))
     )

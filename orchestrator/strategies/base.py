@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from orchestrator.arrays import Tensors
-from orchestrator.data.files import content_digest
+from orchestrator.data.files import DataSource, spread_samples
 from orchestrator.events import BuildLog
 from orchestrator.files import Digest, sha256_of
 from orchestrator.formats.base import Model, Route
@@ -33,6 +33,8 @@ class BuildInputs:
     """The store's folder, in which a strategy may keep work for later builds."""
     digest: Digest = sha256_of
     log: BuildLog = field(default_factory=BuildLog)
+    with_original_paths: Callable[[str], str] = str
+    """Turns the paths of a build's copies, in a message, into those of the user's files."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +104,9 @@ class Strategy:
     def require_inputs(self, model: Model, route: Route) -> None:
         """Raise if it lacks something that it needs."""
 
-    def data_digests(self, digest: Digest) -> dict[str, str]:
-        """Hash the user's data that it reads, for the key."""
-        return {"samples": content_digest(self.samples, digest)} if self.samples else {}
+    def data_sources(self) -> dict[str, DataSource]:
+        """The user's data that it reads, by the option that could name each."""
+        return {"samples": DataSource(self.samples, used=spread_samples)} if self.samples else {}
 
     def rewrites_graph(self, route: Route) -> bool:
         """For `convert`: whether the graph to write is that of the first attempt."""

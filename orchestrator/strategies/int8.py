@@ -1,8 +1,7 @@
 """The INT8 strategy: what it needs, and what it adds to the key. It imports nothing heavy."""
 
-from orchestrator.data.files import content_digest, label_files, samples_of
+from orchestrator.data.files import DataSource, label_files, samples_of
 from orchestrator.errors import Blocked, InputError
-from orchestrator.files import Digest
 from orchestrator.formats.base import Model, Route
 from orchestrator.strategies.base import Attempts, BuildInputs, Strategy
 
@@ -47,13 +46,13 @@ class Int8Strategy(Strategy):
         if options.labels and not samples_of(options) and not options.calib.is_dir():
             raise InputError("--labels has no pictures to go with.", "Name them with --samples.")
 
-    def data_digests(self, digest: Digest) -> dict[str, str]:
+    def data_sources(self) -> dict[str, DataSource]:
         options = self.options
         images = {"calib": options.calib, "samples": samples_of(options)}
-        digests = {role: content_digest(path, digest) for role, path in images.items() if path}
+        sources = {role: DataSource(path) for role, path in images.items() if path}
         if options.labels:
-            digests["labels"] = content_digest(options.labels, digest, label_files)
-        return digests
+            sources["labels"] = DataSource(options.labels, label_files)
+        return sources
 
     def rewrites_graph(self, route: Route) -> bool:
         if not route.tensorrt.strongly_typed:

@@ -66,7 +66,7 @@ class Int8Attempts(Attempts):
             )
         self._reference = Topology(model.reference())
         self._data = data = read_dataset(model, self._reference.graph, options, digest, reporter)
-        inputs.log.warn(*data.warnings if data else ())
+        inputs.log.warn(*map(inputs.with_original_paths, data.warnings if data else ()))
         cache = options.calib if options.calib and not options.calib.is_dir() else None
         images, folder = data.calibration if data else (), inputs.store / "calibration"
         self._calibration = Calibration(

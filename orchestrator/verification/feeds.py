@@ -9,13 +9,12 @@ import numpy as np
 
 from orchestrator.arrays import Array, Tensors
 from orchestrator.data.batches import Batcher
-from orchestrator.data.files import list_images
+from orchestrator.data.files import list_images, spread_samples
 from orchestrator.data.preprocessing import normalise
 from orchestrator.formats.base import Model
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.options import Preprocessing, Size
 
-MAX_SAMPLES = 16
 _UNFIXED_BATCH = 2
 
 
@@ -54,8 +53,7 @@ def make_feeds(model: Model, inputs: Sequence[TensorSpec], samples: Path | None)
         for shapes in variants
     ]
     if samples and model.preprocessing:
-        images = list_images(samples)
-        spread = images[:: -(-len(images) // MAX_SAMPLES)]
+        spread = spread_samples(list_images(samples))
         batcher = Batcher(inputs[0].name, variants[0][0], inputs[0].dtype, model.preprocessing)
         batch = batcher.shape[0]
         for number, tensors in enumerate(batcher.batches(spread)):

@@ -49,7 +49,7 @@ def test_shapes_scales_and_extreme_constants_stay_exact(tmp_path):
     }"""
     constants = {"scales": np.float32([1, 1, 2, 2]), "epsilon": np.float32(1e-12)}
     _, types = halved(
-        read_onnx(write_onnx(tmp_path / "m.onnx", text, **constants, huge=np.float32(1e9)))[0]
+        read_onnx(write_onnx(tmp_path / "m.onnx", text, **constants, huge=np.float32(1e9)))
     )
     assert {name for name, kind in types.items() if kind == "FLOAT16"} == {
         "x.fp16",
@@ -65,13 +65,13 @@ def test_a_subgraph_still_finds_the_tensors_that_it_reads(tmp_path):
             then_branch = a () => (float[4] t) { t = Neg(active) },
             else_branch = b () => (float[4] e) { e = Abs(active) }>
     }"""
-    _, types = halved(read_onnx(write_onnx(tmp_path / "m.onnx", text, yes=np.array(True)))[0])
+    _, types = halved(read_onnx(write_onnx(tmp_path / "m.onnx", text, yes=np.array(True))))
     assert (types["active.fp16"], types["active"]) == ("FLOAT16", "FLOAT")
 
 
 def test_weights_beyond_fp16_are_blocked(tmp_path):
     text = "(float[1,300] x) => (float[1,300] y) { y = Mul(x, w) }"
-    graph = read_onnx(write_onnx(tmp_path / "m.onnx", text, w=np.full(300, 1e6, np.float32)))[0]
+    graph = read_onnx(write_onnx(tmp_path / "m.onnx", text, w=np.full(300, 1e6, np.float32)))
     with pytest.raises(Blocked, match="too large for FP16"):
         to_fp16(graph).save(tmp_path / "half.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]

@@ -55,7 +55,7 @@ def test_few_and_unreadable_pictures_are_reported(calib):
     unreadable, few = read(calib=calib).warnings
     assert unreadable.endswith("left out: cut.jpg, gone.png.")
     assert "has 20 distinct pictures" in few
-    assert Int8Strategy(Options(calib=calib)).data_digests(sha256_of).keys() == {"calib"}
+    assert Int8Strategy(Options(calib=calib)).data_sources().keys() == {"calib"}
 
 
 def test_a_folder_of_unreadable_pictures_is_refused(tmp_path):
@@ -84,7 +84,8 @@ def test_unlabelled_pictures_do_not_judge(calib, tmp_path):
 
 def test_every_byte_of_pictures_and_labels_is_in_the_key(calib):
     def key():
-        return json.dumps(Int8Strategy(Options(calib=calib, labels=calib)).data_digests(sha256_of))
+        sources = Int8Strategy(Options(calib=calib, labels=calib)).data_sources()
+        return json.dumps({role: source.digest(sha256_of) for role, source in sources.items()})
 
     keys = [key()]
     for name in ("00000.png", "00000.txt"):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import InputError
 from orchestrator.formats.base import EngineFileName, Model, NativeSource, Route, locate
 from orchestrator.formats.caffe.network import CaffeNetwork, CaffeTensor, read_network
@@ -124,6 +125,7 @@ class CaffeModel(Model):
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
     if options.shape:
         raise InputError("--shape is for ONNX models.", "Use --size and --batch.")
+    files = InputFiles({"prototxt": path})
     network, convention = _read(path, options.size)
     first_input = network.inputs[0].shape
     batch = options.batch or convention.batch or first_input[0]
@@ -131,9 +133,10 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
     engine = name or convention.engine or path.stem
     size = {"size": str(Size(first_input[3], first_input[2]))} if len(first_input) == 4 else {}
     is_original_pnet = convention is PNET and any(x.kind == "PReLU" for x in network.layers)
+    files.add("weights", _weights_of(path, options))
     return CaffeModel(
         name=engine,
-        files={"prototxt": path, "weights": _weights_of(path, options)},
+        files=files,
         engine=EngineFileName(engine),
         settings={**size, "batch": batch},
         preprocessing=options.preprocessing or convention.preprocessing,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, Route
 from orchestrator.formats.darknet.layers import DarknetNetwork
@@ -102,6 +103,7 @@ class DarknetModel(Model):
 
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
+    files = InputFiles({"cfg": path})
     network = read_network(path, options.size)
     largest = max(map(math.prod, (network.input, *(layer.shape for layer in network.layers))))
     if (options.batch or 1) > (most := MAX_TENSOR_VALUES // largest):
@@ -109,7 +111,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
             f"At --batch {options.batch}, {path} has a tensor larger than TensorRT can hold.",
             f"Use a batch of at most {most}, or a smaller size.",
         )
-    weights = options.weights or path.with_suffix(".weights")
+    weights = files.add("weights", options.weights or path.with_suffix(".weights"))
     if not weights.is_file():
         raise InputError(f"There is no file {weights}.", "Name the weights file with --weights.")
     name = name or path.stem
@@ -118,7 +120,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
     ending = f"-{size}" if shows_size else ""
     return DarknetModel(
         name=name,
-        files={"cfg": path, "weights": weights},
+        files=files,
         engine=EngineFileName(name.removesuffix(ending), f"{ending}.trt"),
         settings={"size": str(size), "batch": options.batch or 1},
         preprocessing=options.preprocessing

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, Route, locate
 from orchestrator.options import ModelOptions, Options, Preprocessing, Size
@@ -51,6 +52,11 @@ class ModNet(Model):
     def reference(self) -> Graph:
         return self.source
 
+    def reading_from(self, copies: InputFiles) -> Model:
+        from orchestrator.graph.reading import with_external_data
+
+        return replace(self, files=copies, source=with_external_data(self.source, copies))
+
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
     from orchestrator.graph.passes.folding import fix_shapes
@@ -61,7 +67,8 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
             "MODNet is one file, built for one picture at a time.",
             f"Leave out --weights, --shape and --batch, or build it as any ONNX: --model {path}.",
         )
-    graph, files = read_onnx(path)
+    files = InputFiles()
+    graph = read_onnx(path, files.add)
     size = _size_of(graph, path, options.size)
     return ModNet(
         name=name or NAME,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import Blocked, InputError, suggest
 from orchestrator.formats.base import EngineFileName, Model, Route
 from orchestrator.heads import RAW, head_for, head_of_preset
@@ -47,6 +48,11 @@ class OnnxModel(Model):
     def reference(self) -> Graph:
         return self.source
 
+    def reading_from(self, copies: InputFiles) -> Model:
+        from orchestrator.graph.reading import with_external_data
+
+        return replace(self, files=copies, source=with_external_data(self.source, copies))
+
     def describe(self) -> dict[str, Any]:
         return {"opset": self.source.opset, "nodes": len(self.source.proto.graph.node)}
 
@@ -58,7 +64,8 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
 
     if options.weights:
         raise InputError(f"{path} holds its own weights.", "Leave out --weights.")
-    graph, files = read_onnx(path)
+    files = InputFiles()
+    graph = read_onnx(path, files.add)
     head, preset = RAW, None
     if options.preset:
         head = head_of_preset(options.preset)

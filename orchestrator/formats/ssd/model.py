@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, NativeSource, Route
 from orchestrator.heads import head_for
@@ -124,12 +125,14 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
     from orchestrator.formats.ssd.pipeline_config import PipelineConfig, find_config, read_config
 
     _refuse_foreign_options(path, options)
+    files = InputFiles({"graph": path})
     frozen = read_graph(path)
-    config = options.pipeline_config or find_config(path)
+    if config := options.pipeline_config or find_config(path):
+        files.add("pipeline_config", config)
     name = name or (path.stem == _EXPORTED_NAME and path.absolute().parent.name) or path.stem
     return SsdModel(
         name=name,
-        files={"graph": path} | ({"pipeline_config": config} if config else {}),
+        files=files,
         engine=EngineFileName(f"TRT_{name}", ".bin"),
         settings={"raw_outputs": options.raw_outputs}
         | ({"size": list(options.size)} if options.size else {}),
