@@ -38,6 +38,7 @@ from orchestrator.strategies.base import Accepted, Attempt
 from orchestrator.values import Check, digest_of
 from orchestrator.verification.verifier import (
     Verifier,
+    accuracy_warnings,
     check_placement,
     gpu_checks_not_run,
     require_passed,
@@ -166,8 +167,8 @@ class _EngineBuild:
                 checks["application"] = self._load_in_application(files)
         with self._rejecting_on_failure():
             require_passed(checks, options.precision)
-        if verifier and checks["accuracy"].status == "not_run":
-            self._log.warn(f"Its accuracy was not checked: {checks['accuracy'].reason}")
+        if verifier:
+            self._log.warn(*accuracy_warnings(checks))
         self._log.warn(*checks["dla_placement"].figures.get("warnings", ()))
         return checks
 

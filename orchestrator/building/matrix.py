@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.building.context import Context, Detached, local_file_errors
 from orchestrator.building.request import BuildRequest
 from orchestrator.building.results import BuildResult
-from orchestrator.building.sources import MAX_PARALLEL_BUILDS, BuildSource, get_or_build, preview
+from orchestrator.building.sources import MAX_PARALLEL_BUILDS, get_or_build, preview, sources_for
 from orchestrator.errors import BuildFailed, InputError, OrchestrateError
 from orchestrator.formats.lookup import ModelSet, find_models
 from orchestrator.options import Options, flag_of
@@ -122,7 +122,7 @@ def _dry_run(group: BuildGroup, context: Context) -> list[BuildResult]:
         except OrchestrateError as error:
             results.append(BuildResult.stopped_by(error, request.plan))
             continue
-        found = preview(request.key, [BuildSource(request, context)], context)
+        found = preview(request.key, sources_for(request, context), context)
         reason = "it is in the store, so nothing would be built" if found.entry else found.reason
         results.append(BuildResult.of(request.plan, "planned", reason))
     return results
@@ -163,7 +163,7 @@ class _GroupBuilder:
             return replace(shared, model=plan.model.name, target=plan.target.name, plan=plan)
         context = self._context.about(f"{plan.model.name} for {plan.target.name}")
         try:
-            found = get_or_build(key, [BuildSource(request, context)], context)
+            found = get_or_build(key, sources_for(request, context), context)
         except Detached as job:
             return self._unfinished.setdefault(key, BuildResult.of(plan, "running", str(job)))
         finally:
@@ -175,7 +175,8 @@ class _GroupBuilder:
         assert found.entry
         self._entries[key] = found.entry
         if found.source == "store":
-            return BuildResult.of(plan, "cached", request.recipe_note(found.entry.manifest))
+            notes = (found.reason, request.recipe_note(found.entry.manifest))
+            return BuildResult.of(plan, "cached", "; ".join(filter(None, notes)) or None)
         return BuildResult.of(plan, "built", found.reason)
 
     def _publish(self, group: BuildGroup, results: list[BuildResult]) -> list[BuildResult]:

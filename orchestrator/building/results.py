@@ -17,7 +17,7 @@ class BuildResult:
     target: str
     status: Status
     reason: str | None = None
-    """Why it was built, blocked or failed."""
+    """Why it was built, blocked or failed, or what was reused."""
     engine: Path | None = None
     manifest: Manifest | None = None
     plan: Plan | None = None

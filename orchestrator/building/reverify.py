@@ -5,6 +5,7 @@ from pathlib import Path
 from orchestrator.building.context import Context, one_target
 from orchestrator.building.copies import InputCopies, input_copies
 from orchestrator.building.jobs import run_engine
+from orchestrator.building.recheck import judge_run
 from orchestrator.capabilities import capabilities_of
 from orchestrator.config.load import Config
 from orchestrator.config.validation import validate
@@ -78,15 +79,7 @@ def _run(
         verifier = _verifier_for(manifest, options, samples, copies, context, scratch)
         feeds = verifier.write_feeds(scratch) if isinstance(verifier, Verifier) else []
         done = run_engine(files, options.dla, feeds, runner, context, scratch)
-        loaded = {"deserialised": Check.judged(done.load_failure)}
-        if not done.result.loaded:
-            return gpu_checks_not_run("the engine does not load") | loaded
-        if done.failure:
-            failed = {"accuracy": Check.judged(done.failure.cause)}
-            return gpu_checks_not_run("the engine does not run") | loaded | failed
-        if isinstance(verifier, str):
-            return gpu_checks_not_run(verifier) | loaded
-        return verifier.judge(done.folder, done.result, options.precision)
+        return judge_run(done, verifier, options.precision)
 
 
 def _find_runner(

@@ -4,14 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 from orchestrator.building.context import Context, Detached, local_file_errors
 from orchestrator.building.request import BuildRequest
+from orchestrator.building.reusable import Reuse, WantedEngine, find_reuse
+from orchestrator.building.reuse import describe_reuse, reuse_engine, reused_manifest
 from orchestrator.errors import Blocked, OrchestrateError
+from orchestrator.planning.plan import Plan
 from orchestrator.store.engines import DamagedEntry, Entry, Store
 from orchestrator.store.identity import differences
 from orchestrator.store.manifest import Manifest
+from orchestrator.strategies.base import NotReusable
 
 MAX_PARALLEL_BUILDS = 16
 
@@ -28,8 +32,10 @@ class ResolvedEngine:
     manifest: Manifest | None = None
     """Known for all but an engine that is still to be built."""
     reason: str | None = None
-    """Why it had to be built."""
+    """Why it had to be built, or what was reused."""
     error: OrchestrateError | None = None
+    checked_on: str | None = None
+    """The host that runs a reused engine, if its checks must be repeated."""
 
     def stored_as(self, entry: Entry) -> "ResolvedEngine":
         return replace(self, entry=entry, manifest=entry.manifest)
@@ -38,8 +44,8 @@ class ResolvedEngine:
 class EngineSource(ABC):
     """One way to put an engine into the store."""
 
-    kind: ClassVar[SourceKind]
-    host: str
+    kind: SourceKind
+    host: str | None
 
     @abstractmethod
     def preview(self) -> ResolvedEngine:
@@ -77,6 +83,47 @@ class BuildSource(EngineSource):
         from orchestrator.building.engine import build_engine
 
         return planned.stored_as(build_engine(self._request, self._context))
+
+
+class ReuseSource(EngineSource):
+    """An engine of another key. It needs a `plan` only if its checks must be repeated."""
+
+    def __init__(self, reuse: Reuse, plan: Plan | None, context: Context) -> None:
+        self.host = reuse.engine.host
+        self.kind = "device" if self.host else "store"
+        self._reuse, self._plan, self._context = reuse, plan, context
+
+    def preview(self) -> ResolvedEngine:
+        reuse, plan = self._reuse, self._plan
+        return ResolvedEngine(
+            self.kind,
+            self.host,
+            manifest=reused_manifest(reuse, reuse.engine.manifest.model.class_names, self._context),
+            reason=describe_reuse(reuse, done=False),
+            checked_on=plan.target.name if plan and reuse.carryover.needs_run else None,
+        )
+
+    def fetch(self) -> ResolvedEngine:
+        self._context.reporter.stage("reusing")
+        entry = reuse_engine(self._reuse, self._plan, self._context)
+        reason = describe_reuse(self._reuse, done=True)
+        return replace(self.preview(), reason=reason).stored_as(entry)
+
+    def falls_back(self, error: OrchestrateError) -> bool:
+        if must_build := isinstance(error, NotReusable):
+            self._context.reporter.warn(f"An existing engine is not reused. {error.cause}")
+        return must_build
+
+
+def sources_for(request: BuildRequest, context: Context) -> Iterator[EngineSource]:
+    """Reuse, else a build. It looks at the store only when iterated, so a cached build does not."""
+    plan = request.plan
+    wanted = WantedEngine(
+        request.model_set, plan.model, request.identity, plan.engine_name, plan.environment.has_gpu
+    )
+    if reuse := find_reuse(wanted, context):
+        yield ReuseSource(reuse, plan, context)
+    yield BuildSource(request, context)
 
 
 def get_or_build(key: str, sources: Iterable[EngineSource], context: Context) -> ResolvedEngine:
@@ -127,7 +174,7 @@ def _from_store(key: str, context: Context) -> ResolvedEngine | None:
     if not isinstance(entry := context.store.get(key), Entry):
         return None
     # Even with --force, hosts of one fingerprint share the build that this command made.
-    if context.force and entry.manifest.created < context.started:
+    if context.force and entry.manifest.built < context.started:
         return None
     return ResolvedEngine("store").stored_as(entry)
 

@@ -11,6 +11,7 @@ from typing import Any
 from orchestrator.building.results import BuildResult
 from orchestrator.heads import head_for
 from orchestrator.store.manifest import Manifest
+from orchestrator.store.search import SHORT_KEY
 from orchestrator.text import format_bytes, format_duration
 from orchestrator.values import Check
 
@@ -110,6 +111,10 @@ def describe_manifest(manifest: Manifest, path: Path) -> Iterator[str]:
     build = manifest.build
     yield f"{manifest.model.name} for {manifest.target.name}"
     yield from fields({"key": manifest.key, "created": f"{manifest.created:%Y-%m-%d %H:%M %Z}"})
+    if reused := manifest.reused:
+        origin = f"the engine of {reused.key[:SHORT_KEY]}, built {reused.built:%Y-%m-%d %H:%M %Z}"
+        again = f", and checked again on {reused.checked_on}" if reused.checked_on else ""
+        yield from fields({"reused": origin + again})
     for role, file in manifest.model.files.items():
         yield from fields({role: f"{file.path} (sha256 {file.sha256[:12]})"})
     yield from fields(

@@ -1,16 +1,20 @@
-"""Where a needed engine comes from: a device that has it, else a host that can build it."""
+"""Where a needed engine comes from: a device that has it, else reuse, else a build on a host."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 from orchestrator.building.context import Context
+from orchestrator.building.reusable import ExistingEngine, Reuse, WantedEngine, find_reuse
 from orchestrator.building.sources import (
     MAX_PARALLEL_BUILDS,
     BuildSource,
     EngineSource,
     ResolvedEngine,
+    ReuseSource,
     get_or_build,
     preview,
 )
@@ -24,6 +28,8 @@ from orchestrator.fleet.survey import Device, Survey, probe_host, read_again
 from orchestrator.platforms.facts import Target
 from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.jobs.workdir import Workdir
+from orchestrator.store.identity import network_id
+from orchestrator.store.manifest import Manifest
 
 MAX_HOSTS_TRIED = 3
 """The most devices to pull one engine from, and the most hosts to try building it on."""
@@ -36,16 +42,30 @@ class EngineResolver:
         for device in (*survey.devices, *survey.other_builders):
             self._devices[device.host.name].append(device)
         self._turns: dict[str, int] = {}
+        self._live = [
+            ExistingEngine(
+                manifest, partial(_download, device, manifest, context), device.host.name
+            )
+            for copies in drift.devices_with.values()
+            for device, file in _builders_first(copies)
+            if (manifest := device.snapshot.manifest(file))
+        ]
 
     def assign_builders(self, engines: Iterable[DesiredEngine]) -> None:
         """Spread the engines of each fingerprint over its builders, round robin.
 
         Engines that exist count too, so that a rerun finds an unfinished build on the same host.
+        Those of one network share a host, so that the first is built and the others reuse it.
         """
         counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        for engine in engines:
-            if engine.key not in self._turns:
-                self._turns[engine.key] = next(counters[engine.fingerprint.id])
+        turns: dict[tuple[str, str], int] = {}
+        for engine in {engine.key: engine for engine in engines}.values():
+            network = network_id(
+                engine.model, engine.model_set.options, self._context.store.digests
+            )
+            if (variant := (network, engine.fingerprint.id)) not in turns:
+                turns[variant] = next(counters[engine.fingerprint.id])
+            self._turns[engine.key] = turns[variant]
 
     def resolve(
         self, engines: Sequence[DesiredEngine], *, dry_run: bool
@@ -57,7 +77,10 @@ class EngineResolver:
             return plans
         try:
             found = map_by_host(
-                self._resolve, engines, lambda e: plans[e.key].host, parallel=MAX_PARALLEL_BUILDS
+                self._resolve,
+                engines,
+                lambda e: plans[e.key].checked_on or plans[e.key].host,
+                parallel=MAX_PARALLEL_BUILDS,
             )
         except KeyboardInterrupt:
             raise KeyboardInterrupt(context.left_running()) from None
@@ -72,13 +95,19 @@ class EngineResolver:
 
     def _sources(self, engine: DesiredEngine, context: Context) -> Iterator[EngineSource]:
         if context.config.fleet.take_from_devices:
-            copies = self._drift.devices_with[engine.key]
-            builders_first = sorted(copies, key=lambda copy: not copy[0].host.builder)
-            for device, file in builders_first[:MAX_HOSTS_TRIED]:
+            copies = _builders_first(self._drift.devices_with.get(engine.key, ()))
+            for device, file in copies[:MAX_HOSTS_TRIED]:
                 yield DeviceSource(device, file, engine.file, context)
-        yield from self._builders(engine, context)
+        wanted = WantedEngine(engine.model_set, engine.model, engine.identity, engine.file)
+        reuse = find_reuse(wanted, context, self._live)
+        if reuse and not reuse.carryover.needs_run:
+            yield ReuseSource(reuse, None, context)
+            reuse = None
+        yield from self._builders(engine, reuse, context)
 
-    def _builders(self, engine: DesiredEngine, context: Context) -> list[EngineSource]:
+    def _builders(
+        self, engine: DesiredEngine, reuse: Reuse | None, context: Context
+    ) -> list[EngineSource]:
         """The hosts to try, in order."""
         peers = self._drift.peers[engine.fingerprint]
         marked = [target for target in peers if target.host.builder]
@@ -88,7 +117,9 @@ class EngineResolver:
                 "Mark such a host with `builder = true`, or allow `build_on_devices`.",
             )
         pool = marked or peers
-        builds = {t.name: FleetBuildSource(engine, t, self._devices[t.name], context) for t in pool}
+        builds = {
+            t.name: FleetBuildSource(engine, reuse, t, self._devices[t.name], context) for t in pool
+        }
         ready = [t for t in pool if t.facts.building or not builds[t.name].memory_error()] or pool
         turn = self._turns[engine.key] % len(ready)
         ordered = {target.name: target for target in (*ready[turn:], *ready[:turn], *pool)}
@@ -116,15 +147,9 @@ class DeviceSource(EngineSource):
             raise BuildFailed("Its manifest has a check that failed.")
         # The device does not get to choose the name of a file in the store.
         manifest = found.delivered_as(self._stored_name)
-        folder = f"{device.snapshot.root}/releases/{device.snapshot.current}"
-        workdir = Workdir(context.connections.open(device.host), context.bandwidth)
         with context.store.scratch() as scratch:
             files = {file.file: scratch / file.file for file in manifest.delivered}
-            for there, here in zip(found.delivered, manifest.delivered, strict=True):
-                path = files[here.file]
-                workdir.download(f"{folder}/{there.file}", here.sha256, path, context.reporter)
-                if path.stat().st_size != here.size:
-                    raise BuildFailed(f"Its manifest gives {here.file} the wrong size.")
+            _download(device, found, context, list(files.values()))
             return self.preview().stored_as(context.store.add(manifest, files))
 
     def falls_back(self, error: OrchestrateError) -> bool:
@@ -132,16 +157,39 @@ class DeviceSource(EngineSource):
         return True
 
 
+def _builders_first(copies: Iterable[tuple[Device, str]]) -> list[tuple[Device, str]]:
+    return sorted(copies, key=lambda copy: not copy[0].host.builder)
+
+
+def _download(device: Device, manifest: Manifest, context: Context, paths: Sequence[Path]) -> None:
+    """Download a live engine and then its plugins to `paths`."""
+    folder = f"{device.snapshot.root}/releases/{device.snapshot.current}"
+    workdir = Workdir(context.connections.open(device.host), context.bandwidth)
+    for file, path in zip(manifest.delivered, paths, strict=True):
+        workdir.download(f"{folder}/{file.file}", file.sha256, path, context.reporter)
+        if path.stat().st_size != file.size:
+            raise BuildFailed(f"Its manifest gives {path.name} the wrong size.")
+
+
 class FleetBuildSource(EngineSource):
-    """A build on a host of the fleet, whose application may have to stop to free memory."""
+    """A job on a host of the fleet, whose application may have to stop to free memory.
+
+    It repeats the checks of `reuse` if there is one, and builds if that cannot serve.
+    """
 
     kind = "build"
 
     def __init__(
-        self, engine: DesiredEngine, target: Target, devices: list[Device], context: Context
+        self,
+        engine: DesiredEngine,
+        reuse: Reuse | None,
+        target: Target,
+        devices: list[Device],
+        context: Context,
     ) -> None:
         self.host = target.name
         self._engine, self._target, self._devices = engine, target, devices
+        self._reuse = reuse
         self._stoppable = [device for device in devices if device.deployment.settings.stop]
         self._resolver_reporter = context.reporter
         self._context = context.about(f"{engine.model.name} on {target.name}")
@@ -149,6 +197,9 @@ class FleetBuildSource(EngineSource):
     def preview(self) -> ResolvedEngine:
         if not self._stoppable and (error := self.memory_error()):
             raise error
+        if self._reuse:
+            plan = self._engine.request_on(self._target).plan
+            return ReuseSource(self._reuse, plan, self._context).preview()
         return ResolvedEngine("build", self.host)
 
     def fetch(self) -> ResolvedEngine:
@@ -159,7 +210,15 @@ class FleetBuildSource(EngineSource):
             self._target = probe_host(self._target.host, self._context)
             if self.memory_error():
                 self._free_memory(stack)
-            return BuildSource(self._engine.request_on(self._target), self._context).fetch()
+            request = self._engine.request_on(self._target)
+            if self._reuse:
+                source = ReuseSource(self._reuse, request.plan, self._context)
+                try:
+                    return source.fetch()
+                except OrchestrateError as error:
+                    if not source.falls_back(error):
+                        raise
+            return BuildSource(request, self._context).fetch()
 
     def falls_back(self, error: OrchestrateError) -> bool:
         """Only for a fault of this host. Another would repeat a failed build or bad input."""
@@ -202,6 +261,6 @@ def engine_result(engine: DesiredEngine, found: ResolvedEngine) -> EngineResult:
         status_of_error(error) if error else "ready" if found.entry else "planned",
         found.host,
         size=sum(file.size for file in manifest.delivered) if manifest else None,
-        reason=error.cause if error else None,
+        reason=error.cause if error else None if found.source == "build" else found.reason,
         remedy=error.remedy if error else None,
     )

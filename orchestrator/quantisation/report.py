@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from pydantic import ValidationError
+
 from orchestrator.graph.graph import Graph
 from orchestrator.graph.topology import Topology, label_of
 from orchestrator.heads.metrics import Accuracy
@@ -58,6 +60,16 @@ class Int8Report(Record):
         if self.fp16_layers:
             parts.append(f"layers kept in FP16: {len(self.fp16_layers)}")
         return "; ".join(parts) + "."
+
+    @classmethod
+    def from_check(cls, check: Check | None) -> "Int8Report | None":
+        """The report in a manifest, if it is whole."""
+        try:
+            return cls.model_validate(
+                check and check.figures | check.model_dump(exclude={"figures"})
+            )
+        except ValidationError:
+            return None
 
     def as_check(self) -> Check:
         """The report as a manifest stores it."""

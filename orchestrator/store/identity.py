@@ -5,6 +5,8 @@ new option changes no existing key.
 """
 
 import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from orchestrator.data.files import DataSource
@@ -13,12 +15,14 @@ from orchestrator.formats.onnx.hashes import OnnxHashes
 from orchestrator.options import OPTIONS, Options
 from orchestrator.platforms.facts import Fingerprint
 from orchestrator.store.digests import Digests
+from orchestrator.store.manifest import Manifest
 from orchestrator.strategies import strategy_for
 from orchestrator.text import require_file
 from orchestrator.values import digest_of
 
 Identity = dict[str, dict[str, Any]]
 
+_PARTS = ("files", "data", "model", "options")
 _SPELLING = {"runner", "generation"}
 """Options that only name where a build runs, which the fingerprint already tells."""
 _CHECKS_AND_LABELS = {"names", "samples", "labels", "max_drop"}
@@ -45,10 +49,44 @@ def content_id(model: Model, options: Options, digests: Digests) -> str:
 
 def network_id(model: Model, options: Options, digests: Digests) -> str:
     """As `content_id`, but also without class names, ONNX annotations and what the checks read."""
-    content = _without(_content(model, options, digests), _SPELLING | _CHECKS_AND_LABELS)
+    content = _network(_content(model, options, digests))
     if onnx := onnx_hashes(model, digests):
         content["files"]["onnx"] = onnx.network
     return digest_of(content)
+
+
+def has_same_network(manifest: Manifest, model: Model, options: Options, digests: Digests) -> bool:
+    """Whether a build of any version, for any device, provably had this `network_id`."""
+    if not all(isinstance(manifest.identity.get(part), dict) for part in _PARTS):
+        return False
+    old, new = map(_network, (manifest.identity, _content(model, options, digests)))
+    if not (onnx := onnx_hashes(model, digests)):
+        return old == new
+    before = old["files"].get("onnx")
+    return old == new | {"files": new["files"] | {"onnx": before}} and (
+        before in (onnx.whole, onnx.undated) or _onnx_network(manifest, digests) == onnx.network
+    )
+
+
+def changed_inputs(old: Identity, new: Identity) -> set[str]:
+    """The options and data in which two identities differ, such as `samples`."""
+    return {
+        name
+        for part in ("data", "options")
+        for name in {**old[part], **new[part]}
+        if old[part].get(name) != new[part].get(name)
+    }
+
+
+def _onnx_network(manifest: Manifest, digests: Digests) -> str | None:
+    """For a manifest that lacks it, this takes the file itself or an earlier hash of it."""
+    if manifest.model.onnx_network or not (file := manifest.model.files.get("onnx")):
+        return manifest.model.onnx_network
+    with suppress(OSError, ValueError):
+        if (path := Path(file.path)).is_file() and path.stat().st_size == file.size:
+            digests.of_onnx(path)
+    hashes = digests.known_onnx(file.sha256)
+    return hashes.network if hashes else None
 
 
 def file_digests(model: Model, digests: Digests) -> dict[str, str]:
@@ -97,6 +135,10 @@ def _keyed(options: Options) -> dict[str, str]:
     """How the key takes each option that does something."""
     unused = strategy_for(options).unused_options
     return {name: option.key for name, option in OPTIONS.items() if name not in unused}
+
+
+def _network(identity: Identity) -> Identity:
+    return _without(identity, _SPELLING | _CHECKS_AND_LABELS) | {"fingerprint": {}}
 
 
 def _without(identity: Identity, names: set[str]) -> Identity:

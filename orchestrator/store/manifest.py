@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -94,12 +95,21 @@ class BuildRecord(Record):
     recipe: dict[str, str] = Field(description="How it was made. This is not part of the key.")
 
 
+class ReuseRecord(Record):
+    """The engine was built for another key. `target`, `build` and `timings` describe that."""
+
+    key: Sha256 = Field(description="The key that it was taken from.")
+    built: AwareDatetime
+    checks_repeated: tuple[str, ...] = Field((), description="The others were carried over.")
+    checked_on: str | None = Field(None, description="The target that repeated them.")
+
+
 class Manifest(Record):
     """What an engine was made from, where and how, and what is known about it."""
 
     schema_version: int = SCHEMA_VERSION
     key: Sha256 = Field(description="The SHA-256 of `identity`.")
-    identity: dict[str, Any] = Field(description="All that makes a rebuild necessary.")
+    identity: dict[str, Any] = Field(description="All that makes a new entry necessary.")
     created: AwareDatetime
     model: ModelRecord
     options: dict[str, Any]
@@ -113,6 +123,12 @@ class Manifest(Record):
     checks: dict[str, Check]
     warnings: tuple[str, ...] = ()
     timings: dict[str, Seconds] = Field({}, description="In seconds.")
+    reused: ReuseRecord | None = None
+
+    @property
+    def built(self) -> datetime:
+        """When the engine was built, which is before `created` if it was reused."""
+        return self.reused.built if self.reused else self.created
 
     @property
     def delivered(self) -> tuple[DeliveredFile, ...]:

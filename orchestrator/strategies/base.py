@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from orchestrator.arrays import Tensors
 from orchestrator.data.files import DataSource, spread_samples
+from orchestrator.errors import BuildFailed
 from orchestrator.events import BuildLog
 from orchestrator.files import Digest, sha256_of
 from orchestrator.formats.base import Model, Route
@@ -60,6 +61,31 @@ class Attempt:
         return plain
 
 
+@dataclass(frozen=True)
+class EarlierBuild:
+    """A build of the same network for the same device, under another key."""
+
+    checks: dict[str, Check]
+    data: set[str]
+    """The data that its key had, such as `samples`."""
+    changed: set[str]
+    """The options and data that differ now."""
+    has_gpu: bool
+
+
+@dataclass(frozen=True)
+class Carryover:
+    """An earlier build's checks, as they stand for a new request."""
+
+    checks: dict[str, Check]
+    needs_run: bool = False
+    """Whether the engine must be run and judged again."""
+
+
+class NotReusable(BuildFailed):
+    """An existing engine cannot serve after all, so one is built."""
+
+
 class Attempts:
     """The attempts at one engine."""
 
@@ -82,10 +108,17 @@ class Attempts:
         """
         return Accepted()
 
+    def require_same_engine(self, calibration: dict[str, Any] | None) -> None:
+        """Raise `NotReusable` if these inputs would not give an engine with that calibration."""
+
+    def judge_again(self, checks: dict[str, Check], outputs: Iterable[Tensors]) -> dict[str, Check]:
+        """The gates of a reused engine, from its outputs for `feeds`. Raises `NotReusable`."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Strategy:
-    """A cached build calls all but `start`, so those must import nothing heavy."""
+    """A cached build calls all but `start` and `carry_over`, so those must import nothing heavy."""
 
     options: Options
     gates: ClassVar[tuple[str, ...]] = ()
@@ -107,6 +140,10 @@ class Strategy:
     def data_sources(self) -> dict[str, DataSource]:
         """The user's data that it reads, by the option that could name each."""
         return {"samples": DataSource(self.samples, used=spread_samples)} if self.samples else {}
+
+    def carry_over(self, earlier: EarlierBuild, digest: Digest) -> Carryover | None:
+        """What reusing that build's engine takes, or `None` if a new one could differ."""
+        return Carryover(earlier.checks, earlier.has_gpu and "samples" in earlier.changed)
 
     def rewrites_graph(self, route: Route) -> bool:
         """For `convert`: whether the graph to write is that of the first attempt."""

@@ -1,9 +1,10 @@
 """The INT8 strategy: what it needs, and what it adds to the key. It imports nothing heavy."""
 
-from orchestrator.data.files import DataSource, label_files, samples_of
+from orchestrator.data.files import DataSource, label_files, list_images, samples_of
 from orchestrator.errors import Blocked, InputError
+from orchestrator.files import Digest
 from orchestrator.formats.base import Model, Route
-from orchestrator.strategies.base import Attempts, BuildInputs, Strategy
+from orchestrator.strategies.base import Attempts, BuildInputs, Carryover, EarlierBuild, Strategy
 
 
 class Int8Strategy(Strategy):
@@ -53,6 +54,45 @@ class Int8Strategy(Strategy):
         if options.labels:
             sources["labels"] = DataSource(options.labels, label_files)
         return sources
+
+    def carry_over(self, earlier: EarlierBuild, digest: Digest) -> Carryover | None:
+        from orchestrator.quantisation.report import Int8Report
+
+        options = self.options
+        if not (report := Int8Report.from_check(earlier.checks.get("int8"))):
+            return None
+        if report.accuracy:
+            if not report.accuracy.drop <= options.max_drop:
+                return None
+        # With no drop on record, a tighter budget could pin more layers, given images to tune on.
+        elif options.max_drop < report.max_drop and (
+            "samples" in earlier.data or report.calibration.source != "cache"
+        ):
+            return None
+        report = report.model_copy(update={"max_drop": options.max_drop})
+        checks = earlier.checks | {"int8": report.as_check()}
+        # COCO's categories are matched to classes by name.
+        is_coco = options.labels and not options.labels.is_dir()
+        if not earlier.changed & {"samples", "labels", *(["names"] if is_coco else [])}:
+            return Carryover(checks)
+        can_judge = (
+            earlier.has_gpu and "samples" in earlier.data and self._samples_only_judge(digest)
+        )
+        return Carryover(checks, needs_run=True) if can_judge else None
+
+    def _samples_only_judge(self, digest: Digest) -> bool:
+        """Whether the split leaves samples and labels out of calibration and tuning."""
+        calib, samples = self.options.calib, samples_of(self.options)
+        if not (calib and samples):
+            return False
+        try:
+            pool, judged = (
+                {digest(path) for path in list_images(folder) if path.is_file()}
+                for folder in (calib, samples)
+            )
+        except (InputError, OSError):  # Such as for a cache, with which the samples tune too.
+            return False
+        return pool.isdisjoint(judged)
 
     def rewrites_graph(self, route: Route) -> bool:
         if not route.tensorrt.strongly_typed:

@@ -10,6 +10,7 @@ from orchestrator.arrays import Tensors
 from orchestrator.data.npz import write_tensors
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.files import locked, replacing, write_atomically
+from orchestrator.graph.graph import Graph
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import Topology
 from orchestrator.heads.metrics import Accuracy
@@ -32,8 +33,8 @@ from orchestrator.quantisation.mixed_precision import MixedPrecisionSearch
 from orchestrator.quantisation.qdq import to_qdq
 from orchestrator.quantisation.ranges import measure_scales
 from orchestrator.quantisation.report import CalibrationRecord, Int8Report, count_convolutions
-from orchestrator.strategies.base import Accepted, Attempt, Attempts, BuildInputs
-from orchestrator.values import digest_of
+from orchestrator.strategies.base import Accepted, Attempt, Attempts, BuildInputs, NotReusable
+from orchestrator.values import Check, digest_of
 
 MAX_BUILDS = 2
 
@@ -106,6 +107,18 @@ class Int8Attempts(Attempts):
             self._last = self.retry(self._last, report)
         return self._last
 
+    def require_same_engine(self, calibration: dict[str, Any] | None) -> None:
+        if (calibration or {}).get("key") != self._calibration.key:
+            raise NotReusable("It was calibrated on other pictures than a new one would be.")
+
+    def judge_again(self, checks: dict[str, Check], outputs: Iterable[Tensors]) -> dict[str, Check]:
+        earlier = Int8Report.from_check(checks["int8"])
+        assert earlier
+        report = earlier.model_copy(update=self._verdict(None, outputs))
+        if report.status == "failed":  # A build may yet pass, by pinning more layers.
+            raise NotReusable(report.summary)
+        return {"int8": report.as_check()}
+
     def retry(self, attempt: Int8Attempt, report: Int8Report) -> Int8Attempt:
         """The next build after one that was over its budget, or `BuildFailed`."""
         if self._search and report.accuracy and attempt.number < MAX_BUILDS:
@@ -140,16 +153,11 @@ class Int8Attempts(Attempts):
     ) -> Int8Report:
         """The accuracy gate. `layers` are the engine inspector's; the rest is as for `review`."""
         self._keep_calibration(attempt, out)
-        accuracy, reason = self._measure(attempt, outputs)
-        has_passed = accuracy is not None and accuracy.drop <= self._budget
-        if has_passed and self._search:
+        verdict = self._verdict(attempt.graph, outputs)
+        if verdict["status"] == "passed" and self._search:
             self._search.remember(attempt.fp16_layers)
         return Int8Report(
-            status="passed" if has_passed else "failed" if accuracy else "not_run",
-            reason=reason,
-            judged_on=None if not accuracy else "onnxruntime" if outputs is None else "engine",
-            accuracy=accuracy,
-            max_drop=self._budget,
+            **verdict,
             builds=attempt.number,
             calibration=CalibrationRecord(
                 key=self._calibration.key,
@@ -198,16 +206,28 @@ class Int8Attempts(Attempts):
             with suppress(InputError):  # Without a sound cache, the next build calibrates.
                 self._calibration.keep(read_cache(out / "calibration.cache"))
 
+    def _verdict(self, graph: Graph | None, outputs: Iterable[Tensors] | None) -> dict[str, Any]:
+        """The report's fields that the gate decides."""
+        accuracy, reason = self._measure(graph, outputs)
+        has_passed = accuracy is not None and accuracy.drop <= self._budget
+        return {
+            "status": "passed" if has_passed else "failed" if accuracy else "not_run",
+            "reason": reason,
+            "judged_on": None if not accuracy else "onnxruntime" if outputs is None else "engine",
+            "accuracy": accuracy,
+            "max_drop": self._budget,
+        }
+
     def _measure(
-        self, attempt: Int8Attempt, outputs: Iterable[Tensors] | None
+        self, graph: Graph | None, outputs: Iterable[Tensors] | None
     ) -> tuple[Accuracy | None, str | None]:
         if not (data := self._data) or not data.validation:
             return None, "no pictures were held out to judge on; name some with --samples"
         self._reporter.stage("judging INT8")
         if outputs is not None:
             actual = data.batcher.by_image(outputs, len(data.validation))
-        elif attempt.graph and self._tensorrt.strongly_typed:
-            actual = data.batcher.run(Reference(attempt.graph), data.validation)
+        elif graph and self._tensorrt.strongly_typed:
+            actual = data.batcher.run(Reference(graph), data.validation)
         else:
             return None, "the engine was not run"
         expected = data.batcher.run(Reference(self._reference.graph), data.validation)

@@ -153,6 +153,13 @@ def check_placement(result: BuilderResult, graph: Graph | None, core: int | None
     )
 
 
+def accuracy_warnings(checks: dict[str, Check]) -> list[str]:
+    """For an engine that was run: say so if there was nothing to compare it with."""
+    accuracy = checks["accuracy"]
+    is_unchecked = accuracy.status == "not_run"
+    return [f"Its accuracy was not checked: {accuracy.reason}"] if is_unchecked else []
+
+
 def require_passed(checks: dict[str, Check], precision: Precision) -> None:
     failures = [
         f"{name}: {check.reason}" for name, check in checks.items() if check.status == "failed"

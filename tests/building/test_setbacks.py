@@ -10,6 +10,7 @@ import orchestrator
 from orchestrator.building.context import current_command
 from orchestrator.errors import BuildFailed, Unreachable
 from orchestrator.store.engines import Store
+from tests.support.changes import at_stage
 from tests.support.darknet import write_model
 from tests.support.disks import filled, small_disk
 from tests.support.shapes import shapes_pictures
@@ -26,10 +27,6 @@ def model(project):
 def build(**options):
     [result] = orchestrator.build(f"{NAME}.cfg", "gate", **options)
     return result
-
-
-def at_stage(name, action):
-    return lambda event: (event.kind, event.text) == ("stage", name) and action()
 
 
 def raising(error):

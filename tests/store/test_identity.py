@@ -2,7 +2,6 @@
 
 import shutil
 
-import onnx
 import pytest
 
 from orchestrator.config.load import Config
@@ -15,6 +14,7 @@ from orchestrator.store.identity import content_id, identify, network_id
 from orchestrator.values import digest_of
 from tests.compatibility.snapshots import PROJECT
 from tests.compatibility.test_keys import INT8, XAVIER
+from tests.support.onnx_models import edit_onnx
 
 
 @pytest.fixture(autouse=True)
@@ -34,12 +34,6 @@ def ids(spec, **options):
 def kept(before, after):
     """Whether the content's id and the network's stayed the same."""
     return tuple(old == new for old, new in zip(before, after, strict=True))
-
-
-def edit(path, change):
-    model = onnx.load(path, load_external_data=False)
-    change(model)
-    onnx.save(model, path)
 
 
 @pytest.mark.parametrize("spec", ["tiny.cfg", "net.prototxt", "static.onnx", "external.onnx"])
@@ -79,7 +73,7 @@ def test_options(options, expected):
 )
 def test_edits_of_an_onnx_file(spec, change, expected):
     before = ids(spec)
-    edit(spec, change)
+    edit_onnx(spec, change)
     assert kept(before, ids(spec)) == expected
 
 

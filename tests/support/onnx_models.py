@@ -18,6 +18,18 @@ def write_onnx(path, text, opset=13, **weights):
     return path
 
 
+def edit_onnx(path, change):
+    """Call `change` on the file's model, and save it. External data is left as it is."""
+    model = onnx.load(path, load_external_data=False)
+    change(model)
+    onnx.save(model, path)
+
+
+def stamp(path, date):
+    """Give the file an export date, as Ultralytics does."""
+    edit_onnx(path, lambda model: onnx.helper.set_model_props(model, {"date": date}))
+
+
 def write_classifier(path, shape="N,3,H,W"):
     return write_onnx(
         path,
