@@ -145,7 +145,7 @@ class DesiredEngine(DeclaredModel):
 
     @property
     def model_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.model.files.values())
+        return self.model.files.total_bytes
 
     def request_on(self, target: Target) -> BuildRequest:
         plan = make_plan(self.model, self.model_set.options, target)

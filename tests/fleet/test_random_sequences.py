@@ -203,7 +203,9 @@ class FleetMachine(RuleBasedStateMachine):
         for device in self.fleet:
             device.is_up = True
 
-    @rule(host=hosts, name=st.sampled_from(["current/notes", "releases/240105/notes", "engine", ""]))
+    @rule(
+        host=hosts, name=st.sampled_from(["current/notes", "releases/240105/notes", "engine", ""])
+    )
     def meddle(self, host, name):
         """Leave a file of the user's, overwrite an engine, or break or mend the application."""
         device, text = self.fleet.devices[host], json.dumps({"weights": -5, "tensorrt": "mine"})
@@ -370,7 +372,9 @@ def delete_whole(deployment, number):
     ],
     ids=["no ledger", "no hold", "deleting whole folders", "resuming a switch"],
 )
-def test_it_fails_without_a_fix(tmp_path, monkeypatch, owner, name, without_the_fix, broken_promise):
+def test_it_fails_without_a_fix(
+    tmp_path, monkeypatch, owner, name, without_the_fix, broken_promise
+):
     monkeypatch.setattr(owner, name, without_the_fix)
     with pytest.raises(AssertionError, match=broken_promise):
         run_sequences(tmp_path, 200)

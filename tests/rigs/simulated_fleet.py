@@ -24,6 +24,7 @@ from onnx import helper, numpy_helper
 from builders.onboard import command, load_check, release_application, release_survey
 from builders.onboard.layout import JobFolder
 from builders.onboard.release import ReleaseStep
+from orchestrator.building.request import model_record
 from orchestrator.errors import Unreachable
 from orchestrator.files import sha256_of
 from orchestrator.platforms.boards import boards, jetpacks
@@ -127,7 +128,7 @@ class SimulatedFleet:
             "fleet.ledger.datetime": OperatorsClock,
             "building.engine.build_engine": _build_engine,
             # These only save time.
-            "store.digests._wait_for_next_tick": lambda path: True,
+            "store.digests.wait_for_next_tick": lambda path: True,
             "building.sources._why_build": lambda *_: "it is new",
             "store.manifest.Manifest.to_json": lambda manifest: manifest.model_dump_json(),
             "remote.jobs.scripts._source": lambda module: "",
@@ -262,6 +263,7 @@ def _build_engine(request, context):
             "key": request.key,
             "identity": request.identity,
             "created": datetime.now(timezone.utc),
+            "model": model_record(request.model_set, plan.model, (), context.store.digests),
             "fingerprint": plan.environment.fingerprint,
             "engine": template.engine.model_copy(update=file),
         }
