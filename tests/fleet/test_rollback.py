@@ -3,12 +3,9 @@
 import getpass
 import json
 import shutil
-from pathlib import Path
 
 from orchestrator.fleet import refresh, rollback, status
-from tests.rigs.fleet import states, statuses
-
-FORMAT_1 = Path(__file__).with_name("deployment-v1")
+from tests.rigs.fleet import FORMAT_1, states, statuses
 
 
 def test_a_halted_rollout_is_undone_once_with_no_model_and_no_store(pair, tmp_path, monkeypatch):

@@ -22,10 +22,12 @@ from tests.rigs.jetson import Jetson
 from tests.rigs.sshd import SshClient
 from tests.support.cli import COMMAND
 from tests.support.darknet import TINY_CFG, write_model
+from tests.support.data import ROOT
 from tests.support.jobs import eventually
 
 XAVIER, OLD_XAVIER, NANO = ("xavier-nx", "5.1.2"), ("xavier-nx", "4.6.1"), ("nano", "4.6.1")
 PATH = "~/mes modèles"
+FORMAT_1 = ROOT / "tests/fleet/deployment-v1"
 
 
 def _command(name, line):
@@ -35,7 +37,7 @@ def _command(name, line):
 
 
 APPLICATION = {
-    "restart": _command("restart", "cat current/*.trt.json > ~/running; true"),
+    "restart": _command("restart", "cat current/*.*.json > ~/running; true"),
     "health": _command("health", "[ -s ~/running ] && ! grep -qsFf ~/sick ~/running"),
     "health_wait": 0,
     "soak": 0,
@@ -207,9 +209,11 @@ class Fleet:
         for name, board in self.boards.items():
             shutil.rmtree(board.home)
             shutil.copytree(self._saved / name, board.home, symlinks=True)
-            board.double.set(load_error=None, build_error=None, hold=None)
-            Path(board.double.settings()["journal"]).unlink(missing_ok=True)
+            journal = board.double.folder / "tensorrt-journal.jsonl"
+            board.double.set(load_error=None, build_error=None, hold=None, journal=journal)
+            journal.unlink(missing_ok=True)
             board.system.set_memory(free_mib=3000)
+            shutil.rmtree(board.system.folder / "bin", ignore_errors=True)
 
     def _quieten(self):
         for board in self:
