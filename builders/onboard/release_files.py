@@ -23,15 +23,15 @@ def copy_in(deployment: DeploymentFolder, files: Json, links: Json) -> None:
     if needed > free:
         problem = "the release needs {:,} bytes, and {} has {:,} free"
         raise OSError(errno.ENOSPC, problem.format(needed, deployment.root, free))
-    for name in (*files, *links):
-        path = os.path.join(deployment.incoming, name)
+    paths = {name: os.path.join(deployment.incoming, name) for name in (*files, *links)}
+    for path in paths.values():
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        if name in links:
-            os.symlink(links[name], path)
-        else:
-            kept = files[name]["kept"] and deployment.folder(files[name]["kept"])
-            _copy(kept or os.path.join("in", name), path, files[name]["sha256"])
-    share(deployment, deployment.incoming)
+    share(deployment, deployment.incoming)  # Now, so that another user can clear up after a crash.
+    for name, target in links.items():
+        os.symlink(target, paths[name])
+    for name, file in files.items():
+        kept = file["kept"] and deployment.folder(file["kept"])
+        _copy(kept or os.path.join("in", name), paths[name], file["sha256"])
 
 
 def add(deployment: DeploymentFolder, record: Json, hashes: Json) -> str:

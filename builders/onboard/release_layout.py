@@ -46,6 +46,7 @@ class DeploymentFolder:
         self.releases = self.path("releases")
         self.incoming = self.folder(".incoming")
         self.lock = self.path("lock")
+        self.spare_workdir = self.path(".jobs-{}".format(os.getuid()))
 
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)

@@ -51,7 +51,7 @@ def survey(deployment: DeploymentFolder, workdir: str, rehash: bool) -> Json:
         busy=disk.is_locked(deployment.lock),
         foreign=foreign,
         writable=_is_writable(deployment.root),
-        workdir_has_room=_has_room(WorkFolder(workdir).root),
+        spare_workdir=None if _has_room(WorkFolder(workdir).root) else deployment.spare_workdir,
     )
 
 

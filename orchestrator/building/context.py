@@ -91,8 +91,6 @@ def local_file_errors(folder: Path) -> Iterator[None]:
     """
     try:
         yield
-    except BrokenPipeError:  # That is the command's own output.
-        raise
     except OSError as error:
         place = Path(str(error.filename2 or error.filename or folder))
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -55,6 +55,8 @@ def describe_result(result: FleetResult, caption: str) -> Iterator[str]:
         yield from table(
             ("model", "for", "from", "status", "size"), map(_engine_row, result.engines)
         )
+        reused = (e for e in result.engines if e.reason and e.status in ("planned", "ready"))
+        yield from dict.fromkeys(f"{e.model}: {e.reason}." for e in reused if e.source != "build")
         yield ""
     devices = _named(result.devices)
     rows = [_device_row(name, device) for name, device in devices]

@@ -53,7 +53,7 @@ class ReleaseBundle:
             else:
                 self.unbuilt_bytes += engine.model_bytes
         # Engines that need one plugin each come with their own copy. The newest serves them all.
-        for _, manifest, folder in sorted(parts, key=lambda part: part[1].created.timestamp()):
+        for _, manifest, folder in sorted(parts, key=lambda part: part[1].built.timestamp()):
             self._files |= {plugin.file: _stored(plugin, folder) for plugin in manifest.plugins}
         for engine, manifest, folder in parts:
             self._files[engine.file] = _stored(manifest.engine, folder)

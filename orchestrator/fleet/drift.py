@@ -78,6 +78,7 @@ class Drift:
             for found in reversed(survey.known)
             for model, file in _live_names(found.snapshot).items()
         }
+        self._live_networks: set[tuple[str | None, str | None]] = set()
         self.devices_with: dict[str, list[tuple[Device, str]]] = defaultdict(list)
         """By key, the devices on which that engine is live and intact, each with its file name."""
         for device in (*survey.devices, *survey.other_builders):
@@ -85,6 +86,7 @@ class Drift:
                 for file, engine in live.engines.items():
                     if device.snapshot.intact(file, engine.key):
                         self.devices_with[engine.key].append((device, file))
+                        self._live_networks.add((engine.network, live.fingerprint))
 
     def assess(self, device: Device) -> Assessment:
         release_id = self._state.release_id(device.deployment)
@@ -96,7 +98,9 @@ class Drift:
         release = DesiredRelease(release_id, self._named_engines(device, fingerprint))
         snapshot, withdrawal = device.snapshot, self._ledger.live_withdrawal(device)
         reasons = [snapshot.unfinished_step] if snapshot.unfinished_step else []
-        if withdrawal and not device.conflict:
+        if device.is_taken_over:
+            reasons.append("taken over")
+        if withdrawal:
             reasons.append(f"release {short(withdrawal.release)} {withdrawal}")
         models = [_compare(engine, snapshot, reasons) for engine in release.engines]
         models += _undeclared(release, snapshot)
@@ -137,8 +141,9 @@ class Drift:
         if engine.key not in self._obstacles:
             self._obstacles[engine.key] = None
             is_stored = self._store and isinstance(self._store.get(engine.key), Entry)
+            may_be_reused = (engine.network, engine.fingerprint.id) in self._live_networks
             try:
-                if not (is_stored or self.devices_with[engine.key]):
+                if not (is_stored or may_be_reused or self.devices_with[engine.key]):
                     engine.builders_among(self.peers[engine.fingerprint], limit=1)
             except Blocked as error:
                 self._obstacles[engine.key] = error

@@ -13,6 +13,10 @@ MAX_MARKS = 20
 _TAKE_OVER = "Choose another `path`, or replace it with `orchestrate fleet refresh --take-over`."
 
 
+class OtherHost(Blocked):
+    """The project's own deployment, under another name for its host."""
+
+
 def claim(found: ObservedDeployment, project: Project) -> Owner:
     """The owner to record when `project` deploys there."""
     old = found.snapshot.owner if _is_recorded_owner(found, project) else None
@@ -44,7 +48,7 @@ def other_owner(found: ObservedDeployment, project: Project, config: Config) -> 
     """As `other_project`, and also another host's name, or a project that left no record."""
     owner, live = found.snapshot.owner, found.snapshot.live
     if owner and owner.host != found.host.name:
-        return other_project(found, project) or Blocked(
+        return other_project(found, project) or OtherHost(
             f"{found.deployment} was deployed to as {owner.host}.",
             "Check the host's address. If it was renamed or cloned, "
             "run `orchestrate fleet refresh --take-over`.",

@@ -73,7 +73,9 @@ def refresh(
             confirm_removal=cache(lambda text: allow_removals or dry_run or asked.confirm(text)),
         )
         conflict = (lambda _: None) if take_over else fleet.other_owner
-        return run.on(fleet.survey(conflict, builders=True, witnesses=True, rehash=rehash))
+        survey = fleet.survey(conflict, builders=True, witnesses=True, rehash=rehash)
+        taken = [replace(d, is_taken_over=True) for d in survey.own_devices if fleet.other_owner(d)]
+        return run.on(survey.updated(taken))
 
 
 def _checked_label(label: str) -> str:

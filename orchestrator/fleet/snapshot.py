@@ -75,6 +75,7 @@ class Release(Record):
     id: Sha256
     """The hash of its engines' names and keys, which differ between fingerprints."""
     release: Sha256 | None = None
+    fingerprint: DeviceText | None = None
     label: DeviceText | None = None
     author: DeviceText | None = None
     commit: DeviceText | None = None
@@ -207,7 +208,8 @@ class Snapshot(Record):
     foreign: tuple[DeviceText, ...]
     """The user's own files, under names that a step would use."""
     writable: bool
-    workdir_has_room: bool
+    spare_workdir: str | None
+    """A folder in the deployment for urgent steps, if the host's workdir has no room."""
 
     @property
     def live(self) -> Release | None:

@@ -35,8 +35,6 @@ Action = Literal["install", "rollback", "pause", "settle"]
 _COMMANDS = {"stop", "restart", "health"}
 """They may contain a token, so they travel in the job's environment and not in its files."""
 HEARTBEAT_SECONDS = 2
-SPARE_WORKDIR = ".orchestrate-jobs"
-"""In the deployment, for a step that sends no engine, when the host's workdir has no room."""
 
 
 @dataclass(frozen=True)
@@ -122,8 +120,7 @@ class StepJob:
         self._is_canary, self._excused = is_canary, excused
         self._reporter = context.reporter.about(device.host.name)
         self.transport = context.connections.open(device.host)
-        is_urgent = action in ("rollback", "settle") and not device.snapshot.workdir_has_room
-        root = f"{device.snapshot.root}/{SPARE_WORKDIR}" if is_urgent else None
+        root = device.snapshot.spare_workdir if action in ("rollback", "settle") else None
         self._workdir = Workdir(self.transport, context.bandwidth, root)
         # Random, since no other client attaches to it. The deployment's lock serialises steps.
         self._id = f"{action}-{secrets.token_hex(6)}"

@@ -47,6 +47,7 @@ class Device(ObservedDeployment):
     target: Target
     conflict: Blocked | None = None
     """Why it is not this declaration's to change."""
+    is_taken_over: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,9 @@ class Survey:
     @property
     def known(self) -> list[ObservedDeployment]:
         """All that answered and are this project's."""
-        builders = [device for device in self.other_builders if not device.conflict]
-        return [*self.own_devices, *builders, *self.witnesses]
+        devices = (*self.devices, *self.other_builders)
+        own = [d for d in devices if not d.conflict or isinstance(d.conflict, ownership.OtherHost)]
+        return [*own, *self.witnesses]
 
     def updated(self, again: Iterable[ObservedDeployment | UnavailableDevice]) -> "Survey":
         new: dict[Deployment, Any] = {found.deployment: found for found in again}

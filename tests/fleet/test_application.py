@@ -158,11 +158,13 @@ def test_two_users_share_a_folder_that_their_group_may_write_to(pair, public_fol
         # It may read the test's Python and the board's files, and gains no right to write.
         may_read = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
         become = " ".join(as_user(user, *may_read))
-        prefix = f"export HOME={home} ORCHESTRATE_LOCKS={home}/locks; exec {become}"
+        prefix = f'[ "$(id -u)" = 0 ] && become="{become}"\n'
+        prefix += f"HOME={home} ORCHESTRATE_LOCKS={home}/locks exec $become"
         pair.train(seed=seed)
         orchestrate("build", "--model", "people", "--target", "gate-2")
         board.double.set(journal=str(home / "journal"))
         pair.declare(hosts=log_in_with(pair, board, prefix), path=str(path), keep=2)
-        assert statuses(refresh("gate-1")) == ["updated"]
+        [result] = refresh("gate-1").devices
+        assert result.status == "updated", result.reason
     assert sorted(os.listdir(path / "releases")) == ["000003", "000004"]
     assert statuses(rollback("gate-1")) == ["rolled_back"]

@@ -32,7 +32,8 @@ def test_deepstreams_config_labels_and_parser_follow_the_engine(pair, deepstream
     names.write_text("adult\nchild\n")
     pair.declare(hosts=deepstream, export="deepstream", names="people.names")
     assert statuses(refresh(listener=events.append)) == ["updated", "updated"]
-    assert [event.subject for event in events if "not compiled" in event.text] == ["gate-2"]
+    [warning] = [event for event in events if event.kind == "warning"]
+    assert (warning.subject, "libparser.so was not compiled" in warning.text) == ("gate-2", True)
     engine, labels, parser = nvinfer(board)
     assert all(path.is_relative_to(board.deployment / "current") for path in nvinfer(board))
     assert engine.samefile(board.deployment / "current/people.trt")

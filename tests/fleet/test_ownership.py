@@ -56,7 +56,7 @@ def test_pruning_leaves_what_was_added_to_a_release_or_altered(pair):
         assert statuses(refresh("gate-1", listener=events.append)) == ["updated"]
     assert sorted(contents(first).values()) == [b"mine", b"my own engine"]
     assert board.releases == ["000001", "000003", "000004"]
-    assert sum("000001 stays" in event.text for event in events) == 1
+    assert sum("000001 stays" in e.text for e in events if e.kind == "warning") == 1
 
 
 def test_a_live_file_keeps_its_name_when_its_size_is_spelt_out(pair):
@@ -105,7 +105,7 @@ def elsewhere(pair, tmp_path, monkeypatch):
 def test_a_second_project_is_blocked_until_it_takes_over(pair, elsewhere):
     shutil.rmtree(pair["gate-2"].deployment)
     shutil.copytree(FORMAT_1, pair["gate-2"].deployment, symlinks=True)
-    pair.train("ppe", seed=2)
+    pair.train("ppe", seed=5)
     pair.declare(["ppe"])
     before = [contents(board.deployment) for board in pair]
     result = refresh()
@@ -147,5 +147,7 @@ def test_one_folder_declared_twice_does_not_flip(pair, twice):
 def test_another_name_for_the_host_is_blocked_until_it_takes_over(pair):
     pair.declare(hosts={"renamed": {"ssh": "gate-1"}}, to="renamed")
     assert "was deployed to as gate-1" in refresh().devices[0].reason
+    pair.train(seed=0)
+    assert statuses(refresh()) == ["current"]
     assert statuses(refresh(take_over=True)) == ["updated"]
     assert pair["gate-1"].state["owner"]["host"] == "renamed"

@@ -104,7 +104,7 @@ class FleetMachine(RuleBasedStateMachine):
         """By path and id."""
         self.withdrawn = {}
         """Each release that a rollback of the whole fleet withdrew, with the devices it reached."""
-        self.ever_withdrawn, self.suspect_weights = set(), set()
+        self.ever_withdrawn, self.withdrawn_ids, self.suspect_weights = set(), set(), set()
         self.last_new = None
         """The new releases of the last refresh, and the devices that it reached."""
         self.brought_down, self.foreign, self.tampered = set(), {}, set()
@@ -173,7 +173,7 @@ class FleetMachine(RuleBasedStateMachine):
             return
         withdrawn = {self.releases.get((each.path, each.id)) for each in result.releases} - {None}
         self.ever_withdrawn |= withdrawn
-        self.suspect_weights |= {weights for _, release in withdrawn for weights in release}
+        self.withdrawn_ids |= {(each.path, each.id) for each in result.releases}
         moved = {before[place] for place in settled if self.release_on(*place) != before[place]}
         if not options["to"] and not self.commands:
             assert moved <= self.ever_withdrawn, "a device was moved off a release not withdrawn"
@@ -253,6 +253,8 @@ class FleetMachine(RuleBasedStateMachine):
 
     def before_step(self, device, spec):
         if self.rival and (self.rival[0], "install") == (device.name, spec["action"]):
+            for_rival = self.commands[-1].operator.release(spec["path"])
+            self.releases[spec["path"], spec["change"]["release"]["release"]] = for_rival
             (_, act), self.rival = self.rival, None
             act()
             self.commands[-1].had_rival = True
@@ -282,6 +284,8 @@ class FleetMachine(RuleBasedStateMachine):
             del self.foreign[file]
         for device in self.fleet:
             device.is_up, device.is_broken = True, False
+        for name in self.withdrawn_ids & self.releases.keys():
+            self.suspect_weights.update(self.releases[name][1])
         weights = self.operators[0].weights
         if all(each % len(FATES) == GOOD for each in weights.values()):
             self.refresh(0, (), None, retry=False)
