@@ -2,9 +2,9 @@
 
     python -m benchmarks.fleet [--hosts 200] [--round-trip-ms 50] [--only status|rollout]
 
-Each host is a real sshd on loopback, behind a relay of its own that adds the round trip. It needs
-what the fleet's tests need. The hosts share this machine's cores with the client, which real ones
-would not, so the figures for `fleet status` are on the slow side.
+The soak is 0. Each host is a real sshd on loopback, behind a relay of its own that adds the round
+trip. It needs what the fleet's tests need. The hosts share this machine's cores with the client,
+which real ones would not, so the figures for `fleet status` are on the slow side.
 """
 
 import argparse
