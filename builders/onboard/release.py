@@ -80,7 +80,6 @@ class ReleaseStep:
         hashes = {name: file["sha256"] for name, file in files.items()}
         hashes.update(self._compile_parsers())
         self._load(deployment.incoming, None)
-        self._require_as_surveyed()
         self._switch(release_files.add(deployment, record, hashes), was_healthy)
 
     def _roll_back(self) -> None:
@@ -168,7 +167,16 @@ class ReleaseStep:
         pending = {key: self.spec[key] for key in ("action", "by")}
         pending.update({key: self.change[key] for key in ("detail", "lifts", "owner")})
         pending.update(old=self.deployment.current(), new=number, failure=None)
-        Switch(self.deployment, self.application, dict(pending, was_healthy=was_healthy)).run()
+        pending.update(was_healthy=was_healthy)
+        self.deployment.save(pending=pending)
+        switch = Switch(self.deployment, self.application, pending)
+        try:
+            # Again, now that it is pending: a rollback either sees the switch or is seen by it.
+            self._require_as_surveyed()
+        except Refusal:
+            switch.recover(excused=True)
+            raise
+        switch.run()
         for folder in release_files.prune(self.deployment, self.spec["keep"]):
             self.warnings.append(folder + " stays, with the files that were added or altered")
 

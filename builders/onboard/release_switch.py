@@ -24,7 +24,7 @@ class Switch:
         self._old, self._new = pending["old"], pending["new"]
 
     def run(self) -> None:
-        self._deployment.save(pending=self._pending)
+        """The caller has saved it as pending."""
         announce("switching")
         self._deployment.point_at(self._new)
         failure = self._application.restart() or self._application.await_health()
@@ -47,8 +47,7 @@ class Switch:
                 self._finish("abandoned", CUT_SHORT)
                 self._discard_new()
                 return
-            # What a rollback leaves is worse than what it goes to, so that gets one more try.
-            if self._pending["action"] == "rollback" and not self._pending.get("resumed"):
+            if self._may_resume():
                 self._update(resumed=True)
                 self.run()
                 return
@@ -59,12 +58,18 @@ class Switch:
 
     def interrupt(self, cancelled: bool) -> None:
         """Go back on a signal. Unless `cancelled`, as in a shutdown, the verdict comes later."""
+        if self._may_resume() and not (cancelled or self._pending["failure"]):
+            return
         self._update(failure=self._pending["failure"] or CUT_SHORT)
         self._deployment.point_at(self._old)
         self._application.restart()
         if cancelled and self._pending["failure"] == CUT_SHORT:
             self._finish("abandoned", CUT_SHORT)
             self._discard_new()
+
+    def _may_resume(self) -> bool:
+        """What a rollback leaves is worse than what it goes to, so that gets one more try."""
+        return self._pending["action"] == "rollback" and not self._pending.get("resumed")
 
     def _go_back(self) -> None:
         announce("switching back")

@@ -23,17 +23,13 @@ def record_attempts(
     project: Project,
 ) -> None:
     started = ledger.next_time()
-    groups: dict[tuple[str, str], list[Assessment]] = {}
-    for each in assessments:
-        if not (each.obstacle or each.device.conflict):
-            groups.setdefault((each.device.deployment.path, each.release.id), []).append(each)
-    for (path, release), group in groups.items():
+    for (path, release), group in _by_release(assessments).items():
         behind = [each for each in group if not each.is_current]
         earlier = ledger.attempts(release)
         is_new_label = label and not (earlier and earlier[-1].label == label)
         if not (behind or is_new_label):
             continue
-        rollout = _earlier_rollout(behind or group, survey, ledger) or started
+        rollout = _earlier_rollout(release, behind or group, survey, ledger) or started
         devices: list[Located] = [each.device for each in behind or group]
         devices += [
             found
@@ -55,12 +51,25 @@ def record_attempts(
             )
 
 
-def _earlier_rollout(group: list[Assessment], survey: Survey, ledger: Ledger) -> datetime | None:
+def _by_release(assessments: Sequence[Assessment]) -> dict[tuple[str, str], list[Assessment]]:
+    """By path and id. Where no device needs a release, its label is for the ids that they run."""
+    usable = [each for each in assessments if not (each.obstacle or each.device.conflict)]
+    needed = {(a.device.deployment.path, a.release.id) for a in usable if not a.is_current}
+    groups: dict[tuple[str, str], list[Assessment]] = {}
+    for each in usable:
+        wanted = each.device.deployment.path, each.release.id
+        groups.setdefault(wanted if wanted in needed else each.device.running, []).append(each)
+    return groups
+
+
+def _earlier_rollout(
+    release: str, group: list[Assessment], survey: Survey, ledger: Ledger
+) -> datetime | None:
     """The rollout that this only continues, if it catches devices up or is run a second time."""
     first = group[0]
     path = first.device.deployment.path
     on_path = [entry for entry in ledger.attempts() if entry.path in first.device.paths]
-    own = [entry for entry in on_path if entry.release == first.release.id]
+    own = [entry for entry in on_path if entry.release == release]
     last = [entry for entry in on_path if any(ledger.applies(entry, a.device) for a in group)]
     if own and last and own[-1].rollout == last[-1].rollout:
         return own[-1].rollout
@@ -69,7 +78,7 @@ def _earlier_rollout(group: list[Assessment], survey: Survey, ledger: Ledger) ->
         for found in survey.known
         if found.deployment.path == path and (live := found.snapshot.live)
     ]
-    if own and any(live.fleet_id == first.release.id for live in running):
+    if own and any(live.fleet_id == release for live in running):
         return own[-1].rollout
     if all(any(live.is_same_as(each.release) for live in running) for each in group):
         return BEFORE_THE_LEDGER

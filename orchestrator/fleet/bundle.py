@@ -67,6 +67,12 @@ class ReleaseBundle:
     def warnings(self) -> list[str]:
         return [warning for export in self._exports for warning in export.warnings]
 
+    def release_id(self, ledger: Ledger) -> str:
+        """A repair keeps the device's id, though other groups' options have changed the fleet's."""
+        release, live = self.assessment.release, self.device.snapshot.live
+        is_repair = live and live.is_same_as(release) and not ledger.live_withdrawal(self.device)
+        return live.fleet_id if live and is_repair else release.id
+
     def change(self, fleet: FleetSession, ledger: Ledger) -> ReleaseChange:
         """The request for the device's install step."""
         device, release = self.device, self.assessment.release
@@ -82,7 +88,7 @@ class ReleaseBundle:
             },
             parsers=[library for export in self._exports for library in export.parsers],
             owner=claim(device, fleet.project).model_dump(mode="json"),
-            seen=[entry.id for entry in ledger.entries],
+            seen=sorted(ledger.seen),
         )
 
     def inputs(self, scratch: Path) -> dict[str, Path]:
@@ -109,10 +115,11 @@ class ReleaseBundle:
         # No rollback should lead to a withdrawn release, or to a worse copy of this one.
         is_passed_over = live and (live.is_same_as(release) or ledger.live_withdrawal(self.device))
         previous = ledger.destination(self.device) if is_passed_over else live
-        provenance = ledger.provenance(release.id)
+        release_id = self.release_id(ledger)
+        provenance = ledger.provenance(release_id)
         return {
             "id": self.id,
-            "release": release.id,
+            "release": release_id,
             "fingerprint": release.engines[0].fingerprint.id,
             "label": provenance and provenance.label,
             "author": provenance and provenance.author,

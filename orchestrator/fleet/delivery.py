@@ -51,7 +51,7 @@ def _install(
         if outcome.status == "overtaken":
             return _after_another_operator(bundle, result, fleet.context)
         if outcome.status == "done":
-            return Delivery(replace(result, release_id=assessment.release.id))
+            return Delivery(replace(result, release_id=bundle.release_id(ledger)))
         return Delivery(result, _EFFECTS.get(outcome.status))
     except OrchestrateError as error:
         if not step.started:

@@ -182,7 +182,7 @@ class DesiredRelease:
     @property
     def engines_id(self) -> str:
         """The same on the devices of one fingerprint and one set of options."""
-        return digest_of({engine.file: engine.key for engine in self.engines})
+        return digest_of({e.file: [e.key, e.export] if e.export else e.key for e in self.engines})
 
 
 def release_id(contents: Mapping[str, Iterable[str]]) -> str:

@@ -112,7 +112,7 @@ class Drift:
         own = {engine.file: self._engine_obstacle(engine) for engine in assessment.needed}
         obstacle = device.conflict or next(filter(None, [*own.values(), shared]), None)
         # Whatever blocks the update, a refresh takes the device off a withdrawn release.
-        if device.conflict or not (withdrawal and self._ledger.destination(device)):
+        if device.conflict or not self._ledger.is_to_be_taken_back(device):
             models = [_blocked(m, device.conflict or own.get(m.file) or shared) for m in models]
         return replace(assessment, models=models, obstacle=obstacle)
 

@@ -45,11 +45,11 @@ class Holds:
     def __init__(self, survey: Survey, ledger: Ledger) -> None:
         self._ledger = ledger
         self._holds = {h.id: (h, d.host.name) for d in survey.known for h in d.snapshot.holds}
-        self._answered = survey.known
-        running = [d for d in survey.known if not (d.snapshot.pending or ledger.live_withdrawal(d))]
-        self._live = {
-            name for d in running if (live := d.snapshot.live) for name in (live.id, live.fleet_id)
-        }
+        self._answered = {found.host.name for found in survey.known}
+        settled = [d for d in survey.known if not (d.snapshot.pending or ledger.live_withdrawal(d))]
+        running = [found.snapshot.live for found in settled if found.snapshot.live]
+        self._live_releases = {release.fleet_id for release in running}
+        self._live_engines = {release.id for release in running}
 
     def obstacle(self, device: Device, release: DesiredRelease) -> Blocked | None:
         reasons = [f"it {entry}" for entry in self.entries_against(device, release)]
@@ -58,31 +58,36 @@ class Holds:
 
     def entries_against(self, device: Device, release: DesiredRelease) -> Iterator[LedgerEntry]:
         """The ledger's entries that keep the release from being installed on the device."""
-        ledger, live = self._ledger, device.snapshot.live
-        is_proven = not self._live.isdisjoint((release.id, release.engines_id))
-        for held in dict.fromkeys(entry.release for entry in ledger.decisions()):
-            decisions = [e for e in ledger.decisions(held) if e.event != "lost"]
-            own = [entry for entry in decisions if ledger.applies(entry, device)]
-            # A rollback of other devices only keeps it from spreading.
-            binding = own or ([] if live and live.fleet_id == held else decisions)
-            if binding and (last := binding[-1]).event == "withdrawn":
-                has_its_changes = any(new and _marks(release) >= set(new) for new in last.brings)
+        runs_on_its_kind = release.engines_id in self._live_engines
+        is_proven, marks = runs_on_its_kind or release.id in self._live_releases, _marks(release)
+        for held in dict.fromkeys(entry.release for entry in self._ledger.decisions()):
+            silences = () if runs_on_its_kind else self._silences(held)
+            for entry in (*self._withdrawals(held, device), *silences):
+                has_its_changes = any(new and marks >= set(new) for new in entry.brings)
                 if held == release.id or (has_its_changes and not is_proven):
-                    yield last
-        if release.engines_id not in self._live:
-            yield from self._lost_with(release)
+                    yield entry
 
-    def _lost_with(self, release: DesiredRelease) -> Iterator[LedgerEntry]:
-        """A device that fell silent with the release holds it, until it can speak for itself."""
-        for entry in reversed(self._ledger.decisions(release.id)):
+    def _withdrawals(self, held: str, device: Device) -> list[LedgerEntry]:
+        """A rollback of other devices only keeps the release from spreading to this one."""
+        live = device.snapshot.live
+        last = self._ledger.last_decision(held, device)
+        if not (last or (live and live.fleet_id == held)):
+            last = self._ledger.last_decision(held)
+        return [last] if last and last.event == "withdrawn" else []
+
+    def _silences(self, held: str) -> Iterator[LedgerEntry]:
+        """A device that fell silent with a release holds it, until it answers again."""
+        for entry in reversed(self._ledger.decisions(held)):
             if entry.event == "restored":
                 return
-            if entry.event == "lost" and all(d.host.name != entry.host for d in self._answered):
+            if entry.event == "lost" and entry.host not in self._answered:
                 yield entry
 
     def _failures(self, device: Device, release: DesiredRelease) -> Iterator[str]:
         """A device's own holds always apply. Others' apply while the release is live nowhere."""
         holds = [(hold, device.host.name) for hold in reversed(device.snapshot.holds)]
-        if release.engines_id not in self._live:
-            holds += [found for held, found in self._holds.items() if held not in self._live]
+        if release.engines_id not in self._live_engines:
+            holds += [
+                found for held, found in self._holds.items() if held not in self._live_engines
+            ]
         yield from (f"on {host} it {hold}" for hold, host in holds if hold.covers(release))

@@ -34,9 +34,13 @@ class Provenance:
 class Ledger:
     def __init__(self, survey: Survey, fleet: FleetSession) -> None:
         self._fleet, self._config = fleet, fleet.context.config
-        merged = {entry.id: entry for found in survey.known for entry in found.snapshot.ledger}
+        # A deployment that is being taken over has another project's ledger.
+        own = [found for found in survey.known if not fleet.other_project(found)]
+        merged = {entry.id: entry for found in own for entry in found.snapshot.ledger}
         self.entries = sorted(merged.values(), key=lambda entry: (entry.at, entry.id))
         """Oldest first."""
+        self.seen = {entry.id for found in survey.known for entry in found.snapshot.ledger}
+        """The entries that were read or added. Any other is a second operator's, and newer."""
 
     def next_time(self) -> datetime:
         """Now, but after every entry: operators' clocks differ, and a board may have none."""
@@ -62,6 +66,7 @@ class Ledger:
                 **details,
             )
             self.entries.append(entry)
+            self.seen.add(entry.id)
 
     def applies(self, entry: LedgerEntry, found: Located) -> bool:
         name = found.deployment.host.name
@@ -76,10 +81,13 @@ class Ledger:
     def decisions(self, release: str | None = None) -> list[LedgerEntry]:
         return [e for e in self.entries if e.event != "attempted" and release in (None, e.release)]
 
+    def last_decision(self, release: str, found: Located | None = None) -> LedgerEntry | None:
+        """The latest withdrawal or restoration of a release, for one device or for any."""
+        decisions = (e for e in reversed(self.decisions(release)) if e.event != "lost")
+        return next((e for e in decisions if not found or self.applies(e, found)), None)
+
     def withdrawal(self, release: str, found: Located) -> LedgerEntry | None:
-        """The entry by which `found` must not run the release, unless a later one restored it."""
-        decisions = [e for e in self.decisions(release) if e.event != "lost"]
-        last = next((e for e in reversed(decisions) if self.applies(e, found)), None)
+        last = self.last_decision(release, found)
         return last if last and last.event == "withdrawn" else None
 
     def live_withdrawal(self, device: ObservedDeployment) -> LedgerEntry | None:
@@ -90,6 +98,11 @@ class Ledger:
         """Where a rollback takes the device: the last release before this that is not withdrawn."""
         earlier = device.snapshot.earlier()
         return next((r for r in earlier if not self.withdrawal(r.fleet_id, device)), None)
+
+    def is_to_be_taken_back(self, device: ObservedDeployment) -> bool:
+        """Whether a refresh does so. Only a person may try a release that has failed there."""
+        earlier = self.live_withdrawal(device) and self.destination(device)
+        return bool(earlier and all(hold.id != earlier.id for hold in device.snapshot.holds))
 
     def provenance(self, release: str, record: Release | None = None) -> Provenance | None:
         """From the release's last rollout, else from a device's `record` of it."""
@@ -106,7 +119,6 @@ class Ledger:
     def share(self, survey: Survey) -> Survey:
         """Bring each device's copy up to date. Those that were written to are read again."""
         kept = {entry.id: entry for entry in self._recent()}
-        dropped = [entry.id for entry in self.entries if entry.id not in kept]
 
         def lacks(found: ObservedDeployment) -> list[LedgerEntry]:
             has = {entry.id for entry in found.snapshot.ledger}
@@ -114,8 +126,9 @@ class Ledger:
 
         def send(found: ObservedDeployment) -> ObservedDeployment:
             add = [entry.model_dump(mode="json", exclude_defaults=True) for entry in lacks(found)]
+            drop = [e.id for e in found.snapshot.ledger if e.id in self.seen and e.id not in kept]
             try:
-                return self._fleet.add_to_ledger(found, add, dropped)
+                return self._fleet.add_to_ledger(found, add, drop)
             except OrchestrateError as error:
                 if isinstance(found, Device):
                     reporter = self._fleet.context.reporter.about(found.host.name)

@@ -10,7 +10,6 @@ from orchestrator.fleet.project import Project, operator
 from orchestrator.fleet.snapshot import ObservedDeployment, Owner, Snapshot
 
 MAX_MARKS = 20
-_TAKE_OVER = "Choose another `path`, or replace it with `orchestrate fleet refresh --take-over`."
 
 
 class OtherHost(Blocked):
@@ -32,32 +31,29 @@ def claim(found: ObservedDeployment, project: Project) -> Owner:
     )
 
 
-def other_project(found: ObservedDeployment, project: Project) -> Blocked | None:
-    owner = found.snapshot.owner
-    if not owner or _is_recorded_owner(found, project):
+def other_project(found: ObservedDeployment, project: Project, config: Config) -> Blocked | None:
+    owner, live = found.snapshot.owner, found.snapshot.live
+    if owner and not _is_recorded_owner(found, project):
+        name, by, models = f" ({owner.project})" if owner.project else "", owner.by, owner.models
+    elif live and not owner and not _came_from(found.snapshot, found.deployment, project, config):
+        name, by, models = "", live.by, tuple(engine.model for engine in live.engines.values())
+    else:
         return None
-    name = f" ({owner.project})" if owner.project else ""
     return Blocked(
         f"{found.deployment} belongs to another project{name}: "
-        f"{owner.by} deployed {', '.join(owner.models)} there.",
-        _TAKE_OVER,
+        f"{by} deployed {', '.join(models)} there.",
+        "Choose another `path`, or replace it with `orchestrate fleet refresh --take-over`.",
     )
 
 
-def other_owner(found: ObservedDeployment, project: Project, config: Config) -> Blocked | None:
-    """As `other_project`, and also another host's name, or a project that left no record."""
-    owner, live = found.snapshot.owner, found.snapshot.live
-    if owner and owner.host != found.host.name:
-        return other_project(found, project) or OtherHost(
-            f"{found.deployment} was deployed to as {owner.host}.",
-            "Check the host's address. If it was renamed or cloned, "
-            "run `orchestrate fleet refresh --take-over`.",
-        )
-    if live and not owner and not _came_from(found.snapshot, found.deployment, project, config):
-        models = ", ".join(engine.model for engine in live.engines.values())
-        cause = f"{found.deployment} has {models} from {live.by}, of no model in this project."
-        return Blocked(cause, _TAKE_OVER)
-    return other_project(found, project)
+def other_host(found: ObservedDeployment) -> OtherHost | None:
+    if not (owner := found.snapshot.owner) or owner.host == found.host.name:
+        return None
+    return OtherHost(
+        f"{found.deployment} was deployed to as {owner.host}.",
+        "Check the host's address. If it was renamed or cloned, "
+        "run `orchestrate fleet refresh --take-over`.",
+    )
 
 
 def duplicates(devices: Iterable[ObservedDeployment]) -> Iterator[tuple[Deployment, Blocked]]:

@@ -13,13 +13,13 @@ from orchestrator.fleet.bundle import ReleaseBundle
 from orchestrator.fleet.delivery import deliver
 from orchestrator.fleet.desired import Deployment, DesiredState, apply_limit
 from orchestrator.fleet.drift import Assessment, Drift
+from orchestrator.fleet.holds import changes
 from orchestrator.fleet.ledger import Ledger
 from orchestrator.fleet.releases import summarise
 from orchestrator.fleet.resolver import EngineResolver, engine_result
-from orchestrator.fleet.results import DeviceResult, FleetResult, status_of_error
+from orchestrator.fleet.results import UNHEALTHY_REMEDY, DeviceResult, FleetResult, status_of_error
 from orchestrator.fleet.rollback import take_back
 from orchestrator.fleet.rollout import Rollout
-from orchestrator.fleet.status import UNHEALTHY_REMEDY
 from orchestrator.fleet.steps import recover
 from orchestrator.fleet.survey import FleetSession, Survey, UnavailableDevice, open_fleet
 from orchestrator.text import printable
@@ -129,7 +129,11 @@ class _Refresh:
         results |= rollout.results
         for deployment, result in taken_back.items():
             results[deployment] = _after_take_back(results[deployment], result)
-        wanted = {(a.device.deployment.path, a.release.id) for a in assessments if not a.obstacle}
+        wanted = {
+            a.device.running if a.is_current else (a.device.deployment.path, a.release.id)
+            for a in assessments
+            if not a.obstacle
+        }
         return FleetResult.of(
             (results[found.deployment] for found in survey.selected),
             (each for each in summarise(survey, ledger) if (each.path, each.id) in wanted),
@@ -205,8 +209,9 @@ class _Refresh:
             except KeyboardInterrupt:
                 raise KeyboardInterrupt("Devices finish the steps that they have begun.") from None
         for bundle in rollout.lost:
-            device = bundle.device
-            ledger.add("lost", bundle.assessment.release.id, [device], host=device.host.name)
+            device, release = bundle.device, bundle.assessment.release
+            brings = (changes(release.engines, device.snapshot.live),)
+            ledger.add("lost", release.id, [device], host=device.host.name, brings=brings)
         if rollout.lost:
             gone = {bundle.device.host.name for bundle in rollout.lost}
             left = [f for f in survey.selected if f.deployment.host.name not in gone]

@@ -50,11 +50,11 @@ def summarise(survey: Survey, ledger: Ledger) -> tuple[ReleaseSummary, ...]:
 
 def find_release(name: str, known: Sequence[ReleaseSummary]) -> list[ReleaseSummary]:
     """What a label or the start of an id stands for. One label may name a release on each path."""
-    found = [each for each in known if each.label == name] or [
+    found = [each for each in known if name in each.labels] or [
         each for each in known if len(name) >= MIN_ID_CHARACTERS and each.id.startswith(name)
     ]
     if not found:
-        names = [name for each in known for name in (short(each.id), each.label) if name]
+        names = [name for each in known for name in (short(each.id), *each.labels)]
         hint = suggest(name, names) if names else "See `orchestrate fleet releases`."
         raise InputError(f"No device that answered knows a release {name!r}.", hint)
     places = [(each.path, host) for each in found for host in each.kept_on]
@@ -70,10 +70,12 @@ def _summary(
     provenance = ledger.provenance(release, record)
     assert provenance
     running = [d for d in devices if d.snapshot.live and d.snapshot.live.fleet_id == release]
+    labels = [record and record.label, *(entry.label for entry in ledger.attempts(release))]
     return ReleaseSummary(
         id=release,
         path=path,
         label=provenance.label,
+        labels=tuple(dict.fromkeys(filter(None, labels))),
         author=provenance.author,
         commit=provenance.commit,
         created=provenance.at,

@@ -190,7 +190,11 @@ class FleetBuildSource(EngineSource):
         self.host = target.name
         self._engine, self._target, self._devices = engine, target, devices
         self._reuse = reuse
-        self._stoppable = [device for device in devices if device.deployment.settings.stop]
+        self._stoppable = [
+            device
+            for device in devices
+            if device.deployment.settings.stop and not (device.conflict or device.snapshot.foreign)
+        ]
         self._resolver_reporter = context.reporter
         self._context = context.about(f"{engine.model.name} on {target.name}")
 

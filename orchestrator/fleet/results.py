@@ -20,6 +20,7 @@ Status = Literal[
 ]
 ErrorStatus = Literal["blocked", "failed", "unreachable"]
 
+UNHEALTHY_REMEDY = "Mend the application there. `orchestrate fleet refresh` then checks it again."
 _EXIT_CODES = {
     "stale": 1,
     "missing": 1,
@@ -75,6 +76,8 @@ class ReleaseSummary:
     id: str
     path: str
     label: str | None
+    labels: tuple[str, ...]
+    """All that it has been given. A refresh also labels the paths that it leaves as they are."""
     author: str
     commit: str | None
     created: datetime

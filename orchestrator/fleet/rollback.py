@@ -76,15 +76,19 @@ class _Rollback:
 
     def withdraw_last(self, further: bool) -> None:
         chosen = (newest_live if further else last_attempted)(self._own, self.ledger)
-        # A release that no device can leave stays as it is, or no new device could be given it.
-        for withdrawal in chosen:
-            running = [d for d in self._survey.own_devices if _running(d) == withdrawal]
-            if running and not any(
-                d.snapshot.pending or self.ledger.destination(d) for d in running
-            ):
-                self._stranded.add(withdrawal)
+        # A fleet's only release stays as it is, or no new device could be given it.
+        self._stranded = {
+            (path, release)
+            for path, release in chosen
+            if all(self._has_only(release, f) for f in self._own if f.deployment.path == path)
+        }
         self.withdrawn = chosen - self._stranded
         withdraw(self.withdrawn, self._own, self.ledger)
+
+    def _has_only(self, release: str, found: Device | UnavailableDevice) -> bool:
+        if isinstance(found, UnavailableDevice) or found.snapshot.pending:
+            return False
+        return found.running[1] == release and not self.ledger.destination(found)
 
     def withdraw_after(self, name: str) -> None:
         found = [r for r in find_release(name, summarise(self._survey, self.ledger)) if r.kept_on]
@@ -108,11 +112,16 @@ class _Rollback:
         if found.conflict:
             return DeviceResult.on(found, "blocked", found.conflict.cause)
         live, wanted = found.snapshot.live, self._destinations.get(found.deployment)
-        if wanted and not (live and live.fleet_id == wanted):
+        must_leave = self.ledger.live_withdrawal(found) or found.running in self._stranded
+        if wanted and wanted != found.running[1]:
             if kept := found.snapshot.kept(wanted):
                 return switch_back(found, kept, self._context, self._dry_run)
-            return DeviceResult.on(found, "blocked", f"it does not keep {short(wanted)}", _REBUILD)
-        if self.ledger.live_withdrawal(found) or _running(found) in self._stranded:
+            attempts = self.ledger.attempts(wanted)
+            was_for_it = not attempts or any(self.ledger.applies(e, found) for e in attempts)
+            if was_for_it and not must_leave:
+                cause = f"it does not keep {short(wanted)}"
+                return DeviceResult.on(found, "blocked", cause, _REBUILD)
+        if must_leave:
             return switch_back(found, self.ledger.destination(found), self._context, self._dry_run)
         if found.snapshot.current and not live:
             remedy = "Name the release to go to, with --to."
@@ -129,11 +138,6 @@ class _Rollback:
         return tuple(replace(r, remedy=hint) if r.status == "skipped" else r for r in results)
 
 
-def _running(device: Device) -> Withdrawal | None:
-    live = device.snapshot.live
-    return (device.deployment.path, live.fleet_id) if live else None
-
-
 def take_back(
     survey: Survey, ledger: Ledger, context: Context, dry_run: bool
 ) -> tuple[Survey, dict[Deployment, DeviceResult]]:
@@ -146,12 +150,7 @@ def take_back(
         except OrchestrateError as error:
             return UnavailableDevice(device.deployment, error), result
 
-    def may_go_back(device: Device) -> bool:
-        """Only a person may try a release again that has failed on the device."""
-        earlier = ledger.destination(device)
-        return bool(earlier and all(hold.id != earlier.id for hold in device.snapshot.holds))
-
-    behind = [d for d in survey.own_devices if ledger.live_withdrawal(d) and may_go_back(d)]
+    behind = [device for device in survey.own_devices if ledger.is_to_be_taken_back(device)]
     moved = map_fleet(move, behind, lambda device: device.host, context)
     return survey.updated(f for f, _ in moved), {f.deployment: result for f, result in moved}
 

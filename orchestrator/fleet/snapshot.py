@@ -283,6 +283,11 @@ class ObservedDeployment:
         return self.deployment.host
 
     @property
+    def running(self) -> tuple[str, str]:
+        """Its path, and the id of its live release, which is empty if there is none."""
+        return self.deployment.path, self.snapshot.live.fleet_id if self.snapshot.live else ""
+
+    @property
     def paths(self) -> set[str]:
         owner = self.snapshot.owner
         return {self.deployment.path, self.snapshot.root, *(owner.paths if owner else ())}

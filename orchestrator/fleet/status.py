@@ -10,14 +10,14 @@ from orchestrator.events import Listener, Prompter
 from orchestrator.fleet.drift import Drift
 from orchestrator.fleet.ledger import Ledger
 from orchestrator.fleet.releases import summarise
-from orchestrator.fleet.results import DeviceStatus, FleetStatus, ModelStatus
+from orchestrator.fleet.results import UNHEALTHY_REMEDY, DeviceStatus, FleetStatus, ModelStatus
 from orchestrator.fleet.snapshot import DeviceText
 from orchestrator.fleet.survey import Device, UnavailableDevice, map_fleet, open_fleet
 from orchestrator.remote.jobs.scripts import call_script, read_reply
 from orchestrator.remote.transports.base import DEFAULT_DEADLINE, reconnecting
 from orchestrator.values import Record
 
-UNHEALTHY_REMEDY = "Mend the application there. `orchestrate fleet refresh` then checks it again."
+_ASKED_REMEDY = "Mend the application there, or run `orchestrate fleet rollback`."
 
 
 class _Health(Record):
@@ -73,12 +73,12 @@ def _status_of(
     if isinstance(found, UnavailableDevice):
         return DeviceStatus(host, path, tuple(drift.error_statuses(found, found.error)))
     assessment, facts, live = drift.assess(found), found.target.facts, found.snapshot.live
-    failure = found.snapshot.unhealthy
+    failure, remedy = found.snapshot.unhealthy, _ASKED_REMEDY if was_asked else UNHEALTHY_REMEDY
     provenance = ledger.provenance(live.fleet_id, live) if live else None
     return DeviceStatus(
         host,
         path,
-        tuple(_unhealthy(model, failure) if failure else model for model in assessment.models),
+        tuple(_unhealthy(m, failure, remedy) if failure else m for m in assessment.models),
         hardware=facts.gpu,
         jetpack=facts.jetpack,
         fingerprint=assessment.fingerprint,
@@ -90,6 +90,6 @@ def _status_of(
     )
 
 
-def _unhealthy(model: ModelStatus, failure: str) -> ModelStatus:
+def _unhealthy(model: ModelStatus, failure: str, remedy: str) -> ModelStatus:
     reason = ". ".join(filter(None, [failure, model.reason]))
-    return replace(model, state="unhealthy", reason=reason, remedy=UNHEALTHY_REMEDY)
+    return replace(model, state="unhealthy", reason=reason, remedy=remedy)

@@ -135,14 +135,15 @@ class StepJob:
         except _Killed as error:
             if self._excused:
                 return StepOutcome(status="inconclusive", remedy=error.remedy)
-            return self._go_back_after(error)
+            return self._go_back_after(error, change)
         finally:
             self._reporter.done()
 
-    def _go_back_after(self, error: _Killed) -> StepOutcome:
+    def _go_back_after(self, error: _Killed, change: ReleaseChange | None) -> StepOutcome:
         device = read_again(self._device, self._context)
         outcome = StepJob(device, "settle", self._context, excused=True).run()
-        if outcome.status == "rejected":
+        was_resumed = change and change.to and outcome.release == change.to
+        if was_resumed or outcome.status == "rejected":
             return outcome
         reason = f"Its step was killed. {error.cause}"
         details = {"release": outcome.release, "reason": reason, "remedy": error.remedy}

@@ -111,10 +111,10 @@ class FleetSession:
         return DesiredState(self.deployments, self.selected, self.context)
 
     def other_owner(self, found: ObservedDeployment) -> Blocked | None:
-        return ownership.other_owner(found, self.project, self.context.config)
+        return self.other_project(found) or ownership.other_host(found)
 
     def other_project(self, found: ObservedDeployment) -> Blocked | None:
-        return ownership.other_project(found, self.project)
+        return ownership.other_project(found, self.project, self.context.config)
 
     def survey(
         self,

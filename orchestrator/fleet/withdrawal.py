@@ -4,8 +4,11 @@ from collections.abc import Sequence
 
 from orchestrator.fleet.holds import changes
 from orchestrator.fleet.ledger import BEFORE_THE_LEDGER, Ledger, Located
-from orchestrator.fleet.snapshot import Release, Snapshot
+from orchestrator.fleet.snapshot import HistoryEntry, LedgerEntry, Snapshot
 from orchestrator.fleet.survey import Device
+
+ONE_ROLLOUT_SECONDS = 6 * 3600
+"""Without a ledger, devices that changed within this time count as one rollout."""
 
 Withdrawal = tuple[str, str]
 """A path, and the id of a release."""
@@ -14,30 +17,26 @@ Withdrawal = tuple[str, str]
 def last_attempted(selected: Sequence[Located], ledger: Ledger) -> set[Withdrawal]:
     """The releases of the last rollout that was meant for any of the devices."""
     attempts = [
-        (entry.rollout, (found.deployment.path, entry.release))
+        (entry, found)
         for entry in ledger.attempts()
         for found in selected
-        if entry.rollout != BEFORE_THE_LEDGER and ledger.applies(entry, found)
+        if ledger.applies(entry, found)
     ]
-    if attempts:
-        return {withdrawal for rollout, withdrawal in attempts if rollout == attempts[-1][0]}
-    devices = _last_changed(_answered(selected))
-    return _newest(devices) - {_live(device) for device in devices if _went_back(device.snapshot)}
+    devices = _answered(selected)
+    spared = {device.running for device in devices if _went_back(device.snapshot)}
+    return _last_rollout(attempts) or _newest(devices) - spared
 
 
 def newest_live(selected: Sequence[Located], ledger: Ledger) -> set[Withdrawal]:
     """For `--further`: of the releases that run and are not withdrawn, the last to arrive."""
     devices = [device for device in _answered(selected) if not ledger.live_withdrawal(device)]
-    live = {_live(device) for device in devices}
     attempts = [
-        (entry.rollout, (path, release))
+        (entry, device)
         for entry in ledger.attempts()
-        for path, release in live
-        if (entry.path, entry.release) == (path, release) and entry.rollout != BEFORE_THE_LEDGER
+        for device in devices
+        if entry.path in device.paths and entry.release == device.running[1]
     ]
-    if attempts:
-        return {withdrawal for rollout, withdrawal in attempts if rollout == attempts[-1][0]}
-    return _newest(_last_changed(devices))
+    return _last_rollout(attempts) or _newest(devices)
 
 
 def later_than(release: str, selected: Sequence[Located], ledger: Ledger) -> set[Withdrawal]:
@@ -74,40 +73,45 @@ def _answered(selected: Sequence[Located]) -> list[Device]:
     return [found for found in selected if isinstance(found, Device) and found.snapshot.live]
 
 
-def _live(device: Device) -> Withdrawal:
-    assert device.snapshot.live
-    return device.deployment.path, device.snapshot.live.fleet_id
+def _last_rollout(attempts: Sequence[tuple[LedgerEntry, Located]]) -> set[Withdrawal]:
+    return {
+        (found.deployment.path, entry.release)
+        for entry, found in attempts
+        if entry.rollout == attempts[-1][0].rollout != BEFORE_THE_LEDGER
+    }
 
 
 # Where the ledger has no rollout, the devices' own records are all that there is to go by.
 
 
-def _last_changed(devices: Sequence[Device]) -> list[Device]:
-    """The devices on those paths that were the last to change on some host."""
-
-    def changed(device: Device) -> float:
-        events = [entry for entry in device.snapshot.history if entry.event != "stopped"]
-        return events[-1].at.timestamp() if events else 0
-
-    by_host = {device.host.name: device for device in sorted(devices, key=changed)}
-    newest = list(by_host.values())
-    passed_over = {d.deployment.path for d in devices if changed(d) < changed(by_host[d.host.name])}
-    paths = {d.deployment.path for d in devices} - passed_over
-    return [device for device in devices if device.deployment.path in paths] or newest
-
-
 def _newest(devices: Sequence[Device]) -> set[Withdrawal]:
-    """The live releases that no device has moved on from."""
-    left: list[tuple[Device, Release]] = [(d, r) for d in devices for r in d.snapshot.earlier()]
-    superseded = {(d.deployment.path, r.fleet_id) for d, r in left if r.fleet_id != _live(d)[1]}
-    return {_live(device) for device in devices} - superseded
+    """The live releases that no device has moved on from, and that were the last to change."""
+    last_on_host = {d.host.name: _changed(d) for d in sorted(devices, key=_changed)}
+    older_paths = {d.deployment.path for d in devices if _changed(d) < last_on_host[d.host.name]}
+    devices = [d for d in devices if d.deployment.path not in older_paths] or devices
+    superseded = {
+        (device.deployment.path, release.fleet_id)
+        for device in devices
+        for release in device.snapshot.earlier()
+        if release.fleet_id != device.running[1]
+    }
+    newest = [device for device in devices if device.running not in superseded]
+    since = max(map(_changed, newest), default=0) - ONE_ROLLOUT_SECONDS
+    return {device.running for device in newest if _changed(device) >= since}
+
+
+def _last_change(snapshot: Snapshot) -> HistoryEntry | None:
+    return next((entry for entry in reversed(snapshot.history) if entry.event != "stopped"), None)
+
+
+def _changed(device: Device) -> float:
+    last = _last_change(device.snapshot)
+    return last.at.timestamp() if last else 0
 
 
 def _went_back(snapshot: Snapshot) -> bool:
     """Whether the last change was undone or refused, so that the live release is not at fault."""
-    events = [entry for entry in snapshot.history if entry.event != "stopped"]
-    if not (events and snapshot.current):
+    if not ((last := _last_change(snapshot)) and snapshot.current):
         return False
-    last = events[-1]
     was_update = last.release is None or last.release > snapshot.current
     return last.event == "rolled back" or (last.event != "installed" and was_update)

@@ -68,3 +68,10 @@ def test_a_triton_repository_is_added_to_a_live_engine_without_sending_it(pair):
     assert states(status("gate-1")) == ["current"]
     rollback("gate-1")
     assert not model.exists()
+
+
+def test_an_export_that_breaks_the_canary_is_tried_on_no_other_device(pair):
+    pair.train(seed=0)
+    pair.declare(export="triton", health="test ! -e current/triton")
+    assert statuses(refresh()) == ["failed", "skipped"]
+    assert statuses(refresh()) == ["blocked", "blocked"]

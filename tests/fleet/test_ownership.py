@@ -111,7 +111,7 @@ def test_a_second_project_is_blocked_until_it_takes_over(pair, elsewhere):
     result = refresh()
     assert statuses(result) == ["blocked", "blocked"]
     assert "belongs to another project" in result.devices[0].reason
-    assert statuses(rollback("gate-1")) == ["blocked"]
+    assert statuses(rollback(further=True)) == ["blocked", "blocked"]
     assert [contents(board.deployment) for board in pair] == before
 
     orchestrate("fleet", "refresh", "--take-over")

@@ -104,3 +104,10 @@ def test_a_failed_stop_command_blocks_the_build(pair, gate, empty_store):
     [result] = refresh("gate-1").devices
     assert result.reason.endswith("not stopped: the stop command gave status 5: no such unit")
     assert (result.status, gate.journal, gate.double.builds()) == ("blocked", ["restart"], [])
+
+
+def test_another_projects_application_is_not_stopped_for_a_build(pair, gate, empty_store):
+    owner = {**gate.state["owner"], "project": "theirs"}
+    (gate.deployment / "state.json").write_text(json.dumps({**gate.state, "owner": owner}))
+    pair.declare(hosts={"gate-1": {"builder": True}}, fleet={"project": "ours"}, **gate.commands)
+    assert (statuses(refresh()), gate.journal) == (["blocked", "blocked"], [])

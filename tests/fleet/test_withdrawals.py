@@ -1,7 +1,9 @@
 """A rollback withdraws one release from the whole fleet, whichever devices were listening."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 from contextlib import contextmanager
 
@@ -80,6 +82,9 @@ def test_a_canary_that_goes_dark_takes_nobody_else_back(trio, limit):
         again = refresh()
         assert statuses(again) == ["unreachable", "blocked", "blocked"]
         assert "it left g1 silent" in again.devices[1].reason
+        (trio.project / "people.names").write_text("adult\nchild\n")
+        trio.declare(names="people.names")
+        assert states(status()) == ["unreachable", "blocked", "blocked"]
         assert statuses(rollback()) == ["unreachable", "skipped", "skipped"]
     finally:
         canary.start()
@@ -162,6 +167,49 @@ def test_a_rollback_of_some_devices_leaves_the_others(trio):
     assert statuses(rollback("g1")) == ["rolled_back"]
     trio.train(seed=1)
     assert statuses(refresh()) == ["blocked", "current", "current"]
+
+
+def test_a_release_that_only_a_new_device_runs_is_withdrawn_from_the_others(trio):
+    shutil.rmtree(trio["g1"].deployment)
+    refresh("g1")
+    assert statuses(rollback()) == ["blocked", "skipped", "skipped"]
+    assert states(status()) == ["blocked"] * 3
+
+
+def test_a_device_that_skipped_a_release_still_leaves_what_came_after_it(trio):
+    refresh("g1", label="third")
+    refresh("g1", label="also third")
+    trio.train(seed=3)
+    refresh("g1,g2")
+    assert statuses(rollback(to="third")) == ["rolled_back", "rolled_back", "skipped"]
+    assert weights(trio) == [trio.third, trio.second, trio.second]
+
+
+def test_a_repair_is_not_rolled_back_with_another_groups_change(trio):
+    trio.train(seed=1)
+    trio.declare(
+        more_deploys=[{"to": "g1", "models": ["people"], "path": PATH, "precision": "fp32"}]
+    )
+    (trio["g2"].deployment / "current/people.trt.json").unlink()
+    assert statuses(refresh()) == ["updated", "updated", "current"]
+    assert statuses(rollback()) == ["rolled_back", "skipped", "skipped"]
+    assert weights(trio) == [trio.second] * 3
+
+
+def test_a_rollback_that_a_shutdown_interrupts_is_finished_by_the_next_refresh(trio):
+    board = trio["g1"]
+    board.hold("health")
+    with trio.start("rollback", "--limit", "g1") as client:
+        eventually(lambda: "health" in board.journal)
+        client.kill()
+    steps = subprocess.check_output(["pgrep", "-x", "release-step"]).split()
+    [step] = set(map(int, steps)) & set(board.processes())
+    os.kill(step, signal.SIGTERM)
+    board.await_rest()
+    board.let_go("health")
+    trio.train(seed=0)
+    assert statuses(refresh("g1")) == ["current"]
+    board.assert_whole_and_healthy()
 
 
 def test_a_rollback_stops_a_rollout_that_is_under_way(trio):
