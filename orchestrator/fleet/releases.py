@@ -70,7 +70,10 @@ def _summary(
     provenance = ledger.provenance(release, record)
     assert provenance
     running = [d for d in devices if d.snapshot.live and d.snapshot.live.fleet_id == release]
-    labels = [record and record.label, *(entry.label for entry in ledger.attempts(release))]
+    labels = [
+        record.label if record else None,
+        *(entry.label for entry in ledger.attempts(release)),
+    ]
     return ReleaseSummary(
         id=release,
         path=path,
