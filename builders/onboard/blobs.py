@@ -104,7 +104,7 @@ def adopt(work: WorkFolder, path: str) -> Json:
 
 
 def _require_room(work: WorkFolder, size: int) -> None:
-    free = shutil.disk_usage(work.root).free
+    free = disk.free_bytes(work.root)
     if size > free:
         problem = "{:,} bytes are to be sent, and {} has {:,} free".format(size, work.root, free)
         raise OSError(errno.ENOSPC, problem)

@@ -1,10 +1,11 @@
-"""Files and locks that survive a crash, a power cut or a second process."""
+"""Files and locks that survive a crash, a power cut or a second process.
+
+shutil and hashlib are imported where they are used, since they would slow every survey.
+"""
 
 import fcntl
-import hashlib
 import json
 import os
-import shutil
 import sys
 from contextlib import contextmanager, suppress
 from typing import IO, Any, Dict, Iterator
@@ -48,6 +49,8 @@ def touch(path: str) -> None:
 
 def hash_rest(stream: IO[bytes]) -> Any:
     """Hash the rest of `stream`, and return the SHA-256 object."""
+    import hashlib
+
     digest = hashlib.sha256()
     for chunk in iter(lambda: stream.read(CHUNK_BYTES), b""):
         digest.update(chunk)
@@ -68,10 +71,17 @@ def sync_path(path: str) -> None:
         os.close(descriptor)
 
 
+def free_bytes(path: str) -> int:
+    found = os.statvfs(path)
+    return found.f_bavail * found.f_frsize
+
+
 def link_or_copy(source: str, destination: str) -> None:
     try:
         os.link(source, destination)
     except OSError:  # exFAT and some network file systems have no hard links.
+        import shutil
+
         shutil.copy2(source, destination)
 
 
@@ -80,6 +90,8 @@ def delete(path: str) -> None:
     try:
         os.unlink(path)
     except OSError:
+        import shutil
+
         shutil.rmtree(path, ignore_errors=True)
 
 

@@ -8,11 +8,10 @@ jobs/<id>/       a job; its supervisor's records are in .job/
 
 import json
 import os
-import shutil
 from contextlib import contextmanager, suppress
 from typing import Iterator, List, Optional
 
-from builders.onboard.disk import Json, is_locked, locked, read_json
+from builders.onboard.disk import Json, free_bytes, is_locked, locked, read_json
 from builders.onboard.heartbeat import heartbeat
 
 ACTIVE = ("queued", "running")
@@ -80,8 +79,7 @@ class JobFolder:
             "created": settings.get("created"),
             "exit_code": code,
             "cancelled": went_wrong and os.path.exists(self.cancel),
-            "disk_full": went_wrong
-            and shutil.disk_usage(os.path.dirname(self.path)).free < FULL_DISK_BYTES,
+            "disk_full": went_wrong and free_bytes(os.path.dirname(self.path)) < FULL_DISK_BYTES,
             "rebooted": cut_short and progress.get("boot_id", boot_id()) != boot_id(),
             "collected": os.path.exists(self.collected),
             "log_tail": self.log_tail(log_bytes),

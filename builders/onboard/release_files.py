@@ -19,7 +19,7 @@ def copy_in(deployment: DeploymentFolder, files: Json, links: Json) -> None:
     """Fill `deployment.incoming` with copies. With links, damage would spread between releases."""
     disk.delete(deployment.incoming)
     needed = sum(file["size"] for file in files.values()) + SPARE_BYTES
-    free = shutil.disk_usage(deployment.root).free
+    free = disk.free_bytes(deployment.root)
     if needed > free:
         problem = "the release needs {:,} bytes, and {} has {:,} free"
         raise OSError(errno.ENOSPC, problem.format(needed, deployment.root, free))

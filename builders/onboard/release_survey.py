@@ -1,7 +1,6 @@
 """Reports the state of a device's deployments. It changes nothing, and waits for no lock."""
 
 import os
-import shutil
 from contextlib import suppress
 from typing import Dict, List
 
@@ -76,7 +75,7 @@ def _location(path: str) -> List[str]:
 
 def _has_room(workdir: str) -> bool:
     existing = _nearest_existing(workdir)
-    return _is_writable(existing) and shutil.disk_usage(existing).free > BYTES_FOR_A_STEP
+    return _is_writable(existing) and disk.free_bytes(existing) > BYTES_FOR_A_STEP
 
 
 def _is_writable(path: str) -> bool:
