@@ -37,14 +37,14 @@ from tests.rigs.simulated_fleet import FATAL, FATES, GOOD, SimulatedFleet, expor
 from tests.support.requirements import slow
 
 IS_CI = bool(os.environ.get("ORCHESTRATE_TEST_EVERYTHING"))
-SEQUENCES = int(os.environ.get("ORCHESTRATE_TEST_SEQUENCES", 200 if IS_CI else 10))
+SEQUENCES = int(os.environ.get("ORCHESTRATE_TEST_SEQUENCES", 300 if IS_CI else 10))
 SEED = int(os.environ.get("ORCHESTRATE_TEST_SEED", 1))
 
 KINDS = {"g1": ("xavier-nx", "5.1.2"), "g2": ("xavier-nx", "5.1.2"), "g3": ("nano", "4.6.1")}
 MODELS = {"~/a": ("people", "ppe"), "~/b": ("ppe",)}
 PLACES = [("g1", "~/a"), ("g2", "~/a"), ("g3", "~/a"), ("g1", "~/b")]
 CONFIG = """
-fleet = {{parallel = 1, wave = 1}}
+fleet = {{wave = 1}}
 hosts = {{g1 = {{}}, g2 = {{}}, g3 = {{}}}}
 models = {{people = {{source = "{people}"}}, ppe = {{source = "{ppe}"}}}}
 deploy = [
@@ -208,12 +208,13 @@ class FleetMachine(RuleBasedStateMachine):
     )
     def meddle(self, host, name):
         """Leave a file of the user's, overwrite an engine, or break or mend the application."""
-        device, text = self.fleet.devices[host], json.dumps({"weights": -5, "tensorrt": "mine"})
+        device = self.fleet.devices[host]
         root = device.home / "a"
         if not name:
             device.is_broken ^= True
         elif (root / "current").exists():
             file = (root / ("current/ppe.engine" if name == "engine" else name)).resolve()
+            text = json.dumps(device.engines("~/a")["ppe"] | {"tensorrt": "mine"})
             file.parent.mkdir(exist_ok=True)
             file.write_text(text)
             self.foreign[file] = text

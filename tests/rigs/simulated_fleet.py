@@ -9,7 +9,6 @@ import io
 import json
 import os
 import shutil
-import threading
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from datetime import datetime, timedelta, timezone
 from functools import cache
@@ -27,9 +26,11 @@ from builders.onboard.release import ReleaseStep
 from orchestrator.building.request import model_record
 from orchestrator.errors import Unreachable
 from orchestrator.files import sha256_of
+from orchestrator.fleet import drift
 from orchestrator.platforms.boards import boards, jetpacks
 from orchestrator.remote.jobs.job import JobStatus
 from orchestrator.remote.transports.base import Completed
+from orchestrator.store import engines
 from orchestrator.store.manifest import read_manifest
 from tests.support.data import ROOT
 
@@ -81,7 +82,7 @@ class SimulatedFleet:
         self.devices = {name: Device(folder / name, *kind) for name, kind in kinds.items()}
         self.before_step = self.after_step = self.on_restart = lambda device, detail: None
         self.clock_error = timedelta(0)
-        self._lock, self._running = threading.RLock(), threading.local()
+        self._running = None
         self._seconds = 0
         self._install(patch)
 
@@ -92,17 +93,16 @@ class SimulatedFleet:
     def on(self, host):
         """Run the block as a script on the device."""
         device = self.devices[host.name]
-        with self._lock:
-            if not device.is_up:
-                raise Unreachable(f"{host.name} is off.")
-            home, os.environ["HOME"] = os.environ["HOME"], str(device.home)
-            self._running.device = device
-            try:
-                yield device
-            except PowerCut:
-                raise Unreachable(f"{host.name} lost power.") from None
-            finally:
-                os.environ["HOME"], self._running.device = home, None
+        if not device.is_up:
+            raise Unreachable(f"{host.name} is off.")
+        home, os.environ["HOME"] = os.environ["HOME"], str(device.home)
+        self._running = device
+        try:
+            yield device
+        except PowerCut:
+            raise Unreachable(f"{host.name} lost power.") from None
+        finally:
+            os.environ["HOME"], self._running = home, None
 
     def _install(self, patch):
         fleet = self
@@ -127,17 +127,24 @@ class SimulatedFleet:
             "fleet.project.Project._git": lambda *_: None,
             "fleet.ledger.datetime": OperatorsClock,
             "building.engine.build_engine": _build_engine,
+            # One host at a time, so that a seed always gives the same run.
+            "fleet.survey.map_by_host": _in_turn,
+            "fleet.resolver.map_by_host": _in_turn,
             # These only save time.
             "store.digests.wait_for_next_tick": lambda path: True,
             "building.sources._why_build": lambda *_: "it is new",
             "store.manifest.Manifest.to_json": lambda manifest: manifest.model_dump_json(),
+            "store.engines._read": cache(engines._read),
+            "fleet.drift.runtime_fingerprint": _by_host(drift.runtime_fingerprint),
+            "fleet.drift.application_environment": _by_host(drift.application_environment),
+            "fleet.steps.application_environment": _by_host(drift.application_environment),
             "remote.jobs.scripts._source": lambda module: "",
         }.items():
             patch.setattr(f"orchestrator.{target}", replacement)
 
     def _needing_power(self, function):
         def guarded(*arguments, **keywords):
-            if device := getattr(self._running, "device", None):
+            if device := self._running:
                 device.write()
             return function(*arguments, **keywords)
 
@@ -151,7 +158,7 @@ class SimulatedFleet:
             return device.facts
 
     def _run_application(self, argv, folder, seconds):
-        device, path = self._running.device, f"~/{Path(folder).name}"
+        device, path = self._running, f"~/{Path(folder).name}"
         device.write()
         fates = {engine["weights"] % len(FATES) for engine in device.engines(path).values()}
         if argv[-1] == "restart":
@@ -169,7 +176,7 @@ class SimulatedFleet:
 
     def _load(self, job, release, spec, image):
         engine = json.loads(Path(release, spec["engine"].removeprefix("in/")).read_text())
-        is_foreign = engine["tensorrt"] != self._running.device.facts.tensorrt
+        is_foreign = engine["tensorrt"] != self._running.facts.tensorrt
         if is_foreign or engine["weights"] % len(FATES) == UNLOADABLE:
             return load_check.LoadFailure("it cannot be deserialised", is_engine_fault=True)
         return None
@@ -221,6 +228,21 @@ class _Workdir:
             os.chdir(before)
             self._fleet.after_step(self._fleet.devices[self._host.name], self._spec)
         return JobStatus(id=job_id, state="succeeded", log_tail=f"\noutcome {json.dumps(outcome)}")
+
+
+def _in_turn(work, items, host_of, **_):
+    return [work(item) for item in items]
+
+
+def _by_host(function):
+    results = {}
+
+    def cached(target):
+        if target.name not in results:
+            results[target.name] = function(target)
+        return results[target.name]
+
+    return cached
 
 
 @cache
