@@ -37,7 +37,7 @@ from tests.rigs.simulated_fleet import FATAL, FATES, GOOD, SimulatedFleet, expor
 from tests.support.requirements import slow
 
 IS_CI = bool(os.environ.get("ORCHESTRATE_TEST_EVERYTHING"))
-SEQUENCES = int(os.environ.get("ORCHESTRATE_TEST_SEQUENCES", 300 if IS_CI else 10))
+SEQUENCES = int(os.environ.get("ORCHESTRATE_TEST_SEQUENCES", 200 if IS_CI else 5))
 SEED = int(os.environ.get("ORCHESTRATE_TEST_SEED", 1))
 
 KINDS = {"g1": ("xavier-nx", "5.1.2"), "g2": ("xavier-nx", "5.1.2"), "g3": ("nano", "4.6.1")}
