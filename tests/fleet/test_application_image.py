@@ -39,6 +39,12 @@ def test_engines_and_their_shared_plugin_are_loaded_in_the_image(tmp_path, monke
         assert "the image has another TensorRT" in result.reason
 
         in_image.set(load_error=None)
+        refuse = '[ "$1" = run ] && echo "no space left" && exit 125; exec /usr/bin/docker "$@"'
+        fleet["gate"].install("docker", refuse)
+        result = refresh()
+        assert (result.halted, "could not be checked" in result.devices[0].reason) == (None, True)
+
+        (fleet["gate"].system.folder / "bin" / "docker").unlink()
         assert statuses(refresh()) == ["updated"]
         assert (len(in_image.journal("load")), fleet["gate"].double.journal("load")) == (3, [])
         fleet["gate"].assert_whole_and_healthy()

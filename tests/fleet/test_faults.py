@@ -85,6 +85,19 @@ def test_a_device_that_cannot_run_the_load_check_does_not_blame_the_release(pair
     assert [entry["event"] for entry in board.history] == ["installed"]
 
 
+def test_a_device_with_no_numpy_does_not_blame_the_release(pair):
+    shadow = pair["gate-1"].double.folder / "numpy.py"
+    refresh("gate-2")
+    shadow.write_text("raise ModuleNotFoundError(\"No module named 'numpy'\")")
+    try:
+        result = refresh()
+    finally:
+        shadow.unlink()
+    assert "numpy" in result.devices[0].reason
+    assert (result.halted, pair["gate-1"].state["holds"]) == (None, [])
+    assert statuses(refresh()) == ["updated", "current"]
+
+
 def test_an_engine_that_crashes_the_loader_is_rejected(pair):
     board = pair["gate-1"]
     with load_check_running(board, "os.kill(os.getpid(), signal.SIGSEGV)"):
