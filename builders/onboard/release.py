@@ -140,8 +140,9 @@ class ReleaseStep:
 
     def _is_healthy(self) -> bool:
         """Asked before the switch, to tell a broken device from a release that breaks it."""
-        can_ask = self.application.has_health and self.deployment.current()
-        return bool(can_ask) and not self.application.ask_health()
+        if not self.application.has_health:
+            return not self.deployment.state()["unhealthy"]
+        return bool(self.deployment.current()) and not self.application.ask_health()
 
     def _compile_parsers(self) -> Json:
         """Return the hashes of the libraries that were made."""

@@ -1,6 +1,7 @@
 """Adds to a device's copy of the fleet's ledger. It needs no job, and waits for no step."""
 
 import json
+from contextlib import suppress
 
 from builders.onboard import disk, release_survey
 from builders.onboard.disk import Json
@@ -16,4 +17,13 @@ def main(request: Json) -> Json:
         known = [entry.get("id") for entry in kept]
         entries = kept + [entry for entry in request["add"] if entry["id"] not in known]
         deployment.replace(LEDGER, json.dumps({"format": FORMAT, "entries": entries}) + "\n")
+        if request["owner"]:
+            _claim(deployment, request["owner"])
     return release_survey.survey(deployment, request["workdir"], rehash=False)
+
+
+def _claim(deployment: DeploymentFolder, owner: Json) -> None:
+    """Record the owner of a deployment that has none. A step that is at work does so itself."""
+    with suppress(FileNotFoundError), open(deployment.lock) as lock:
+        if disk.try_lock(lock.fileno()) and not deployment.state()["owner"]:
+            deployment.save(owner=owner)

@@ -31,11 +31,14 @@ class Switch:
         if failure:
             self._update(failure=failure.text, never_ran=failure.never_ran)
             self._go_back()
-        state = self._deployment.state()
+        state, is_rollback = self._deployment.state(), self._pending["action"] == "rollback"
+        holds = [hold for hold in state["holds"] if hold["id"] not in self._pending["lifts"]]
+        if is_rollback:  # For an operator who has not upgraded, and so does not read the ledger.
+            holds += self._hold(self._old, self._new, reason="was rolled back", in_ledger=True)
         self._finish(
-            "rolled back" if self._pending["action"] == "rollback" else "installed",
+            "rolled back" if is_rollback else "installed",
             self._pending["detail"],
-            holds=[hold for hold in state["holds"] if hold["id"] not in self._pending["lifts"]],
+            holds=holds[-MAX_HOLDS:],
             owner=self._pending.get("owner") or state["owner"],
             unhealthy=None,
         )
@@ -81,7 +84,12 @@ class Switch:
             unhealthy = not_started
         was_broken_by_it = bool(unhealthy and self._pending.get("was_healthy"))
         is_to_blame = self._is_to_blame(not_started, unhealthy, was_broken_by_it)
-        holds = self._deployment.state()["holds"] + (self._hold() if is_to_blame else [])
+        holds = self._deployment.state()["holds"]
+        if is_to_blame:
+            why = (
+                "was cut short as it started" if failure == CUT_SHORT else "failed its health check"
+            )
+            holds += self._hold(self._new, self._old, reason=why)
         self._finish(
             "abandoned" if failure == CUT_SHORT else "failed",
             failure,
@@ -110,24 +118,22 @@ class Switch:
             return False
         return was_broken_by_it or not (not_started or unhealthy)
 
-    def _hold(self) -> List[Json]:
+    def _hold(self, held: str, other: Optional[str], **details: Any) -> List[Json]:
         """A hold lists what the release added, so that no later release deploys that."""
-        record, before = self._deployment.release(self._new), self._deployment.release(self._old)
+        record, before = self._deployment.release(held), self._deployment.release(other)
         if not record:
             return []
         old = list(before["engines"].values()) if before else []
         new = [e for e in record["engines"].values() if all(e["key"] != o["key"] for o in old)]
         networks = {e.get("network") for e in new} - {None, *(o.get("network") for o in old)}
-        was_cut_short = self._pending["failure"] == CUT_SHORT
         hold = {
             "id": record["id"],
             "release": record.get("release"),
             "fingerprint": record.get("fingerprint"),
             "keys": sorted(engine["key"] for engine in new),
             "networks": sorted(networks),
-            "reason": "was cut short as it started" if was_cut_short else "failed its health check",
         }
-        return [dict(hold, by=self._pending["by"], at=now())]
+        return [dict(hold, by=self._pending["by"], at=now(), **details)]
 
     def _update(self, **changes: Any) -> None:
         self._pending.update(changes)

@@ -153,7 +153,9 @@ def rollback(
         parallel=parallel,
         **console.api_arguments,
     )
-    console.show(result.to_json(), describe_result(result, "Withdrawn"))
+    console.show(
+        result.to_json(), describe_result(result, "To be withdrawn" if dry_run else "Withdrawn")
+    )
     return result.exit_code
 
 

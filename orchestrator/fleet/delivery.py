@@ -72,8 +72,8 @@ def _after_another_operator(
     is_whole = live and not (live.altered or snapshot.pending)
     if live and is_whole and live.id == bundle.id and live.is_same_as(bundle.assessment.release):
         return Delivery(DeviceResult.on(device, "current", result.reason))
-    for hold in snapshot.holds:
-        if hold.id == bundle.id and hold not in bundle.device.snapshot.holds:
+    for hold in snapshot.own_holds:
+        if hold.id == bundle.id and hold not in bundle.device.snapshot.own_holds:
             return Delivery(DeviceResult.on(device, "failed", f"the release {hold}"), "blamed")
     remedy = "Agree on what it should have, and run again."
     return Delivery(DeviceResult.on(device, "blocked", result.reason, remedy))

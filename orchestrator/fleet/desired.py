@@ -185,6 +185,10 @@ class DesiredRelease:
         return digest_of({e.file: [e.key, e.export] if e.export else e.key for e in self.engines})
 
 
+def source_of(identity: Identity) -> str:
+    return digest_of(identity | {"fingerprint": {}})
+
+
 def release_id(contents: Mapping[str, Iterable[str]]) -> str:
     """Hash each model's name and the contents that it has across the fleet."""
     return digest_of({name: sorted(set(variants)) for name, variants in contents.items()})
@@ -259,6 +263,6 @@ class DesiredState:
             fingerprint=fingerprint,
             identity=identity,
             key=digest_of(identity),
-            source=digest_of(identity | {"fingerprint": {}}),
+            source=source_of(identity),
             file=model.engine.file_name(),
         )

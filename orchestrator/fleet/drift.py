@@ -66,7 +66,7 @@ class Drift:
         ignore_holds: bool = False,
     ) -> None:
         self._state, self._ledger, self._store = state, ledger, store
-        self._holds = None if ignore_holds else Holds(survey, ledger)
+        self._holds = None if ignore_holds else Holds(survey, ledger, store)
         self._obstacles: dict[str, Blocked | None] = {}
         self.peers: dict[Fingerprint, list[Target]] = defaultdict(list)
         """The hosts of each fingerprint that answered, builders first."""

@@ -1,12 +1,16 @@
 """Whether a release is held: withdrawn by an operator, or suspected of harming a device."""
 
 from collections.abc import Iterable, Iterator
+from itertools import product
 
 from orchestrator.errors import Blocked
-from orchestrator.fleet.desired import DesiredEngine, DesiredRelease
+from orchestrator.fleet.desired import DesiredEngine, DesiredRelease, source_of
 from orchestrator.fleet.ledger import Ledger
 from orchestrator.fleet.snapshot import LedgerEntry, Release, ReleasedEngine
 from orchestrator.fleet.survey import Device, Survey
+from orchestrator.store.engines import Entry, Store
+from orchestrator.store.identity import changed_inputs, has_same_network
+from orchestrator.store.manifest import Manifest
 
 _REMEDY = "Change the model, or run `orchestrate fleet refresh --retry-held`."
 
@@ -42,9 +46,10 @@ def _marks(release: DesiredRelease) -> set[str]:
 
 
 class Holds:
-    def __init__(self, survey: Survey, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._holds = {h.id: (h, d.host.name) for d in survey.known for h in d.snapshot.holds}
+    def __init__(self, survey: Survey, ledger: Ledger, store: Store | None = None) -> None:
+        self._ledger, self._store = ledger, store
+        self._stored: list[Manifest] | None = None
+        self._holds = {h.id: (h, d.host.name) for d in survey.known for h in d.snapshot.own_holds}
         self._answered = {found.host.name for found in survey.known}
         settled = [d for d in survey.known if not (d.snapshot.pending or ledger.live_withdrawal(d))]
         running = [found.snapshot.live for found in settled if found.snapshot.live]
@@ -85,9 +90,26 @@ class Holds:
 
     def _failures(self, device: Device, release: DesiredRelease) -> Iterator[str]:
         """A device's own holds always apply. Others' apply while the release is live nowhere."""
-        holds = [(hold, device.host.name) for hold in reversed(device.snapshot.holds)]
+        holds = [(hold, device.host.name) for hold in reversed(device.snapshot.own_holds)]
         if release.engines_id not in self._live_engines:
             holds += [
                 found for held, found in self._holds.items() if held not in self._live_engines
             ]
-        yield from (f"on {host} it {hold}" for hold, host in holds if hold.covers(release))
+        aliases = list(self._aliases(release)) if any(not h.release for h, _ in holds) else []
+        yield from (f"on {host} it {hold}" for hold, host in holds if hold.covers(release, aliases))
+
+    def _aliases(self, release: DesiredRelease) -> Iterator[str]:
+        """The keys and sources of stored builds from other exports of the same ONNX networks.
+
+        A hold from before the ledger names only those.
+        """
+        if not self._store:
+            return
+        if self._stored is None:
+            self._stored = [e.manifest for e in self._store.entries() if isinstance(e, Entry)]
+        for engine, manifest in product(release.engines, self._stored):
+            options, digests = engine.model_set.options, self._store.digests
+            if has_same_network(manifest, engine.model, options, digests) and not changed_inputs(
+                manifest.identity, engine.identity
+            ):
+                yield from (manifest.key, source_of(manifest.identity))

@@ -5,12 +5,13 @@ device that answers is enough to know of a withdrawal.
 """
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from orchestrator.errors import OrchestrateError
+from orchestrator.fleet.desired import Deployment
 from orchestrator.fleet.project import operator
 from orchestrator.fleet.snapshot import LedgerEntry, LedgerEvent, ObservedDeployment, Release
 from orchestrator.fleet.survey import Device, FleetSession, Survey, UnavailableDevice, map_fleet
@@ -102,7 +103,7 @@ class Ledger:
     def is_to_be_taken_back(self, device: ObservedDeployment) -> bool:
         """Whether a refresh does so. Only a person may try a release that has failed there."""
         earlier = self.live_withdrawal(device) and self.destination(device)
-        return bool(earlier and all(hold.id != earlier.id for hold in device.snapshot.holds))
+        return bool(earlier and all(hold.id != earlier.id for hold in device.snapshot.own_holds))
 
     def provenance(self, release: str, record: Release | None = None) -> Provenance | None:
         """From the release's last rollout, else from a device's `record` of it."""
@@ -116,8 +117,11 @@ class Ledger:
         author = record.author or record.by
         return Provenance(label or record.label, author, record.commit, record.created)
 
-    def share(self, survey: Survey) -> Survey:
-        """Bring each device's copy up to date. Those that were written to are read again."""
+    def share(self, survey: Survey, claims: Collection[Deployment] = ()) -> Survey:
+        """Bring each device's copy up to date. Those that were written to are read again.
+
+        `claims` are deployments whose owner is to be recorded as well.
+        """
         kept = {entry.id: entry for entry in self._recent()}
 
         def lacks(found: ObservedDeployment) -> list[LedgerEntry]:
@@ -128,14 +132,16 @@ class Ledger:
             add = [entry.model_dump(mode="json", exclude_defaults=True) for entry in lacks(found)]
             drop = [e.id for e in found.snapshot.ledger if e.id in self.seen and e.id not in kept]
             try:
-                return self._fleet.add_to_ledger(found, add, drop)
+                return self._fleet.add_to_ledger(found, add, drop, claim=found.deployment in claims)
             except OrchestrateError as error:
                 if isinstance(found, Device):
                     reporter = self._fleet.context.reporter.about(found.host.name)
                     reporter.warn(f"Its ledger was not updated: {error.cause}")
                 return found
 
-        behind = [found for found in _recipients(survey) if lacks(found)]
+        behind = [
+            found for found in _recipients(survey) if lacks(found) or found.deployment in claims
+        ]
         return survey.updated(map_fleet(send, behind, lambda f: f.host, self._fleet.context))
 
     def _recent(self) -> list[LedgerEntry]:

@@ -113,6 +113,7 @@ class _Refresh:
         ledger = Ledger(survey, self.fleet)
         if self.retry_held:
             restore(list(map(Drift(survey, state, ledger).assess, survey.devices)), survey, ledger)
+        self._warn_if_label_is_taken(survey, ledger)
         survey, taken_back = take_back(survey, ledger, context, self.dry_run)
 
         drift = Drift(survey, state, ledger, context.store, ignore_holds=self.retry_held)
@@ -124,7 +125,9 @@ class _Refresh:
         results, bundles = self._sort_out(survey, assessments, resolved)
 
         record_attempts(assessments, survey, state, ledger, self.label, self.fleet.project)
-        survey = survey if self.dry_run else ledger.share(survey)
+        current = [a.device for a in assessments if a.is_current and not a.device.conflict]
+        unowned = {device.deployment for device in current if not device.snapshot.owner}
+        survey = survey if self.dry_run else ledger.share(survey, claims=unowned)
         rollout = self._roll_out(bundles, results, survey, ledger)
         results |= rollout.results
         for deployment, result in taken_back.items():
@@ -140,6 +143,14 @@ class _Refresh:
             engines=tuple(engine_result(needed[key], resolved[key]) for key in needed),
             halted=rollout.halted,
         )
+
+    def _warn_if_label_is_taken(self, survey: Survey, ledger: Ledger) -> None:
+        wanted = {self.state.release_id(found.deployment) for found in survey.selected}
+        named = {entry.release for entry in ledger.attempts() if entry.label == self.label}
+        if self.label and named and named.isdisjoint(wanted):
+            self.fleet.context.reporter.warn(
+                f"The label {self.label} names an earlier release too, so --to will need an id."
+            )
 
     def _with_consent(self, assessment: Assessment) -> Assessment:
         if assessment.obstacle or not assessment.removals:

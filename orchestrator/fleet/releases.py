@@ -55,7 +55,7 @@ def find_release(name: str, known: Sequence[ReleaseSummary]) -> list[ReleaseSumm
     ]
     if not found:
         names = [name for each in known for name in (short(each.id), *each.labels)]
-        hint = suggest(name, names) if names else "See `orchestrate fleet releases`."
+        hint = suggest(name, set(names)) if names else "See `orchestrate fleet releases`."
         raise InputError(f"No device that answered knows a release {name!r}.", hint)
     places = [(each.path, host) for each in found for host in each.kept_on]
     if len(set(places)) < len(places):
@@ -83,6 +83,8 @@ def _summary(
         commit=provenance.commit,
         created=provenance.at,
         withdrawn=any(ledger.withdrawal(release, device) for device in devices),
+        held=any(hold.release == release for d in devices for hold in d.snapshot.own_holds)
+        or [entry.event for entry in ledger.decisions(release)[-1:]] == ["lost"],
         devices=tuple(device.host.name for device in running),
         kept_on=tuple(device.host.name for device in devices if device.snapshot.kept(release)),
     )

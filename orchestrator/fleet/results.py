@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
+from itertools import compress
 from typing import Any, Literal
 
 from orchestrator.building.sources import SourceKind
@@ -82,6 +83,8 @@ class ReleaseSummary:
     commit: str | None
     created: datetime
     withdrawn: bool
+    held: bool
+    """Whether it failed on a device, or left one silent."""
     devices: tuple[str, ...]
     """The hosts on which it is live."""
     kept_on: tuple[str, ...]
@@ -89,9 +92,8 @@ class ReleaseSummary:
 
     @property
     def state(self) -> str:
-        if self.withdrawn:
-            return "withdrawn"
-        return "live" if self.devices else "kept" if self.kept_on else "gone"
+        facts = self.withdrawn, self.devices, self.held, self.kept_on, True
+        return next(compress(("withdrawn", "live", "held", "kept", "gone"), facts))
 
     @property
     def short_commit(self) -> str | None:

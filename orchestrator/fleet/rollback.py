@@ -15,6 +15,7 @@ from orchestrator.fleet.snapshot import Release, short
 from orchestrator.fleet.steps import ReleaseChange, StepJob, load_checks, recover
 from orchestrator.fleet.survey import (
     Device,
+    FleetSession,
     Survey,
     UnavailableDevice,
     map_fleet,
@@ -52,7 +53,7 @@ def rollback(
         raise InputError("--to and --further both say how far to go back.", "Give one of them.")
     with open_fleet(limit, config, listener, prompter, path, parallel=parallel) as fleet:
         context, before = fleet.context, fleet.survey(fleet.other_project)
-        plan = _Rollback(before, Ledger(before, fleet), context, dry_run)
+        plan = _Rollback(before, fleet, dry_run)
         if to is None:
             plan.withdraw_last(further)
         else:
@@ -65,9 +66,9 @@ def rollback(
 
 
 class _Rollback:
-    def __init__(self, survey: Survey, ledger: Ledger, context: Context, dry_run: bool) -> None:
-        self.ledger, self._survey = ledger, survey
-        self._context, self._dry_run = context, dry_run
+    def __init__(self, survey: Survey, fleet: FleetSession, dry_run: bool) -> None:
+        self.ledger, self._survey = Ledger(survey, fleet), survey
+        self._fleet, self._context, self._dry_run = fleet, fleet.context, dry_run
         self._own = [f for f in survey.selected if not (isinstance(f, Device) and f.conflict)]
         self._folders_before = {d.deployment: d.snapshot.current for d in survey.devices}
         self.withdrawn: set[Withdrawal] = set()
@@ -83,7 +84,7 @@ class _Rollback:
             if all(self._has_only(release, f) for f in self._own if f.deployment.path == path)
         }
         self.withdrawn = chosen - self._stranded
-        withdraw(self.withdrawn, self._own, self.ledger)
+        withdraw(self.withdrawn, self._own, self.ledger, self._fleet)
 
     def _has_only(self, release: str, found: Device | UnavailableDevice) -> bool:
         if isinstance(found, UnavailableDevice) or found.snapshot.pending:
@@ -100,7 +101,7 @@ class _Rollback:
             kinds = {frozenset(deployment.models) for deployment in keepers}
             devices = [f for f in on_path if frozenset(f.deployment.models) in kinds]
             later = later_than(release.id, devices, self.ledger)
-            withdraw(later, devices, self.ledger)
+            withdraw(later, devices, self.ledger, self._fleet)
             if any(self.ledger.withdrawal(release.id, found) for found in devices):
                 self.ledger.add("restored", release.id, devices)
             self.withdrawn |= later
@@ -117,10 +118,8 @@ class _Rollback:
             if kept := found.snapshot.kept(wanted):
                 return switch_back(found, kept, self._context, self._dry_run)
             attempts = self.ledger.attempts(wanted)
-            was_for_it = not attempts or any(self.ledger.applies(e, found) for e in attempts)
-            if was_for_it and not must_leave:
-                cause = f"it does not keep {short(wanted)}"
-                return DeviceResult.on(found, "blocked", cause, _REBUILD)
+            if must_leave or not attempts or any(self.ledger.applies(e, found) for e in attempts):
+                return self._without(wanted, found)
         if must_leave:
             return switch_back(found, self.ledger.destination(found), self._context, self._dry_run)
         if found.snapshot.current and not live:
@@ -129,6 +128,16 @@ class _Rollback:
         if found.snapshot.current != self._folders_before[found.deployment]:
             return DeviceResult.on(found, "rolled_back", "its switch had been cut short")
         return DeviceResult.on(found, "skipped", "it runs no withdrawn release")
+
+    def _without(self, wanted: str, device: Device) -> DeviceResult:
+        """A device that lacks the release to go to. It still leaves one that is withdrawn."""
+        ids = dict.fromkeys(short(each.fleet_id) for each in device.snapshot.releases.values())
+        cause = f"it keeps {', '.join(ids) or 'nothing'}, but not {short(wanted)}"
+        remedy = "Name one that it keeps, with --to and --limit, or refresh it with the old model."
+        if not self.ledger.live_withdrawal(device):
+            return DeviceResult.on(device, "blocked", cause, remedy)
+        result = switch_back(device, self.ledger.destination(device), self._context, self._dry_run)
+        return replace(result, reason=f"{result.reason}; {cause}", remedy=result.remedy or remedy)
 
     def with_hint(self, results: list[DeviceResult]) -> tuple[DeviceResult, ...]:
         """If nothing moved, say how to go back further."""

@@ -1,7 +1,7 @@
 """A device's report on one deployment. These types validate it, since it is not trusted."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -109,12 +109,15 @@ class Hold(Record):
     """The keys of the engines that were new in the release."""
     sources: tuple[Sha256, ...] = ()
     """Its new models, if an operator rolled it back. They stay held after a JetPack upgrade."""
+    in_ledger: bool = False
+    """It repeats a withdrawal for earlier versions. The ledger says whether that still stands."""
     reason: DeviceText
     by: DeviceText
     at: AwareDatetime
 
-    def covers(self, release: DesiredRelease) -> bool:
-        ids = {name for engine in release.engines for name in (engine.key, engine.source)}
+    def covers(self, release: DesiredRelease, aliases: Iterable[str] = ()) -> bool:
+        """`aliases` are more keys and sources that the release's engines have had."""
+        ids = {*aliases, *(name for e in release.engines for name in (e.key, e.source))}
         if self.id == release.engines_id or any(
             ids >= set(n) for n in (self.keys, self.sources) if n
         ):
@@ -214,6 +217,10 @@ class Snapshot(Record):
     @property
     def live(self) -> Release | None:
         return self.releases.get(self.current or "")
+
+    @property
+    def own_holds(self) -> list[Hold]:
+        return [hold for hold in self.holds if not hold.in_ledger]
 
     def kept(self, release: str) -> Release | None:
         """The latest copy that the device has of a release."""

@@ -17,7 +17,7 @@ from orchestrator.remote.jobs.scripts import call_script, read_reply
 from orchestrator.remote.transports.base import DEFAULT_DEADLINE, reconnecting
 from orchestrator.values import Record
 
-_ASKED_REMEDY = "Mend the application there, or run `orchestrate fleet rollback`."
+_ASKED_REMEDY = "Mend the application there, then ask again with --health."
 
 
 class _Health(Record):

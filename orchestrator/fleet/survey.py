@@ -168,11 +168,20 @@ class FleetSession:
                 survey.witnesses.append(one)
         return survey
 
-    def add_to_ledger(self, found: Observed, add: list[Any], drop: list[str]) -> Observed:
+    def add_to_ledger(
+        self, found: Observed, add: list[Any], drop: list[str], *, claim: bool
+    ) -> Observed:
         """Change a device's copy of the ledger, and read the device again."""
         host, path = found.host, found.deployment.path
         connections = self.context.connections if isinstance(found, Device) else self.unattended
-        request = {"path": path, "add": add, "drop": drop, "workdir": workdir_of(host)}
+        request: dict[str, Any] = {
+            "path": path,
+            "add": add,
+            "drop": drop,
+            "workdir": workdir_of(host),
+        }
+        owner = ownership.claim(found, self.project).model_dump(mode="json") if claim else None
+        request |= {"owner": owner}
         reply = reconnecting(lambda: call_script(connections.open(host), "release_ledger", request))
         return replace(found, snapshot=read_reply(host, Snapshot, reply))
 

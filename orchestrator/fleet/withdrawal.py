@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from orchestrator.errors import OrchestrateError
 from orchestrator.fleet.holds import changes
 from orchestrator.fleet.ledger import BEFORE_THE_LEDGER, Ledger, Located
 from orchestrator.fleet.snapshot import HistoryEntry, LedgerEntry, Snapshot
-from orchestrator.fleet.survey import Device
+from orchestrator.fleet.survey import Device, FleetSession
+from orchestrator.platforms.environment import runtime_fingerprint
 
 ONE_ROLLOUT_SECONDS = 6 * 3600
 """Without a ledger, devices that changed within this time count as one rollout."""
@@ -55,7 +57,9 @@ def later_than(release: str, selected: Sequence[Located], ledger: Ledger) -> set
     return {(path, other) for path, other in later if other != release}
 
 
-def withdraw(withdrawals: set[Withdrawal], selected: Sequence[Located], ledger: Ledger) -> None:
+def withdraw(
+    withdrawals: set[Withdrawal], selected: Sequence[Located], ledger: Ledger, fleet: FleetSession
+) -> None:
     """Add to the ledger those that it does not have yet."""
     for path, release in sorted(withdrawals):
         devices = [found for found in selected if found.deployment.path == path]
@@ -66,7 +70,23 @@ def withdraw(withdrawals: set[Withdrawal], selected: Sequence[Located], ledger: 
             for device in _answered(devices)
             if (kept := device.snapshot.kept(release))
         }
+        if any(mark.startswith("source:") for new in brings for mark in new):
+            contents = _declared_contents(_answered(devices), fleet)
+            brings |= {tuple(contents.get(mark, mark) for mark in new) for new in brings}
         ledger.add("withdrawn", release, devices, brings=tuple(sorted(brings)))
+
+
+def _declared_contents(devices: Sequence[Device], fleet: FleetSession) -> dict[str, str]:
+    """An old record has only a source, which a new date stamp changes. The model has more."""
+    try:
+        state = fleet.desired_state()
+        return {
+            f"source:{engine.source}": f"content:{engine.content}"
+            for device in devices
+            for engine in state.engines(device.deployment, runtime_fingerprint(device.target))
+        }
+    except (OrchestrateError, OSError):  # A rollback does not depend on the model's files.
+        return {}
 
 
 def _answered(selected: Sequence[Located]) -> list[Device]:

@@ -1,6 +1,7 @@
 """Telling a broken application from a well one, and a bad release from a board's own trouble."""
 
 import os
+import re
 import shutil
 import signal
 import stat
@@ -58,6 +59,14 @@ def test_a_device_that_stays_unhealthy_on_the_old_release_is_shown(pair):
     assert [device["healthy"] for device in now["devices"]] == [True, False]
     assert statuses(refresh()) == ["current", "current"]
     assert [device.healthy for device in status().devices] == [None, None]
+
+
+def test_with_no_health_command_a_release_that_wedges_restart_is_still_held(pair):
+    wedges = f"grep -q {pair.new} current/*.json && touch ~/wedged; test ! -e ~/wedged"
+    pair.declare(restart=wedges)
+    pair.config.write_text(re.sub("(?m)^health = .*", "", pair.config.read_text()))
+    assert statuses(refresh()) == ["failed", "skipped"]
+    assert states(status()) == ["unhealthy", "blocked"]
 
 
 def assert_only_the_board_is_blamed(pair, result):

@@ -151,3 +151,12 @@ def test_another_name_for_the_host_is_blocked_until_it_takes_over(pair):
     assert statuses(refresh()) == ["current"]
     assert statuses(refresh(take_over=True)) == ["updated"]
     assert pair["gate-1"].state["owner"]["host"] == "renamed"
+
+
+def test_a_refresh_that_changes_nothing_records_the_owner_of_an_old_deployment(pair):
+    board = pair["gate-1"]
+    shutil.rmtree(board.deployment)
+    shutil.copytree(FORMAT_1, board.deployment, symlinks=True)
+    pair.declare(fleet={"project": "gates"})
+    assert statuses(refresh("gate-1")) == ["current"]
+    assert (board.state["owner"]["project"], board.journal) == ("gates", [])

@@ -370,7 +370,7 @@ def delete_whole(deployment, number):
 @pytest.mark.parametrize(
     ("owner", "name", "without_the_fix", "broken_promise"),
     [
-        (Ledger, "share", lambda _, survey: survey, "withdrawn"),
+        (Ledger, "share", lambda _, survey, claims=(): survey, "withdrawn"),
         (Holds, "entries_against", lambda *_: (), "a withdrawn release was installed"),
         (release_files, "discard", delete_whole, "a user's file was lost"),
         (Switch, "recover", lambda switch, _: switch.run(), "took the same board down again"),

@@ -316,3 +316,33 @@ def test_deployments_of_format_1_roll_back_as_one_fleet(trio):
     assert statuses(rollback()) == ["skipped"] * 3
     assert statuses(rollback(further=True)) == ["rolled_back"] * 3
     assert weights(trio) == [trio.first] * 3
+
+
+def as_the_first_version_wrote_it(board):
+    (board.deployment / "ledger.json").unlink()
+    state = {key: board.state[key] for key in json.loads((FORMAT_1 / "state.json").read_text())}
+    state["holds"] = [
+        {key: hold[key] for key in ("id", "keys", "reason", "by", "at")} for hold in state["holds"]
+    ]
+    (board.deployment / "state.json").write_text(json.dumps(state))
+    frozen = json.loads((FORMAT_1 / "current/release.json").read_text())
+    for path in board.deployment.glob("releases/*/release.json"):
+        record = json.loads(path.read_text())
+        for file, engine in record["engines"].items():
+            record["engines"][file] = {key: engine[key] for key in frozen["engines"]["people.trt"]}
+        path.write_text(json.dumps({key: record[key] for key in frozen}))
+
+
+@pytest.mark.parametrize("rolled_back_by", ["this version", "the first version"])
+def test_a_new_date_stamp_does_not_end_the_hold_on_an_old_release(trio, rolled_back_by):
+    model = write_classifier(trio.project / "people.onnx", "1,3,8,8")
+    stamp(model, "2026-01-01")
+    trio.declare(to="g1")
+    trio.config.write_text(trio.config.read_text().replace("people.cfg", "people.onnx"))
+    assert statuses(refresh(allow_tensor_changes=True)) == ["updated"]
+    steps = [lambda: as_the_first_version_wrote_it(trio["g1"]), rollback]
+    for step in steps if rolled_back_by == "this version" else reversed(steps):
+        step()
+    assert trio["g1"].weights() == trio.second
+    stamp(model, "2026-01-02")
+    assert "The release is held" in refresh(allow_tensor_changes=True).devices[0].reason
