@@ -18,7 +18,11 @@ def run_with_safe_streams(work: Callable[[], int]) -> int:
     _fill_closed_descriptors()
     stdout = _Output(1)
     sys.stdin = sys.stdin or open(0, closefd=False)  # noqa: SIM115
-    sys.stdout, sys.stderr = stdout.as_text(sys.stdout), _Output(2).as_text(sys.stderr)
+    # A program that calls `main` may have redirected them.
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = stdout.as_text(sys.stdout)
+    if sys.stderr is sys.__stderr__:
+        sys.stderr = _Output(2).as_text(sys.stderr)
     try:
         code = work()
     except SystemExit as ending:  # Typer's shell completion ends this way.
