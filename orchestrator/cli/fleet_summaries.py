@@ -39,7 +39,7 @@ def describe_releases(found: FleetReleases) -> Iterator[str]:
             f"{each.created:%Y-%m-%dT%H:%MZ}",
             each.author,
             each.short_commit,
-            ", ".join(each.labels) or None,
+            first_few(each.labels[::-1], 3) or None,
             first_few(each.devices) or None,
         )
         for each in found.releases

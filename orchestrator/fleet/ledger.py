@@ -18,6 +18,8 @@ from orchestrator.fleet.survey import Device, FleetSession, Survey, UnavailableD
 
 MAX_ROLLOUTS = 20
 MAX_DECISIONS = 100
+MAX_REPEATS = 100
+"""Of the entries that only label a release again, or catch a device up."""
 BEFORE_THE_LEDGER = datetime.fromtimestamp(0, timezone.utc)
 """The `rollout` of a release that was already live when the ledger first heard of it."""
 
@@ -147,7 +149,10 @@ class Ledger:
     def _recent(self) -> list[LedgerEntry]:
         attempts = self.attempts()
         rollouts = list(dict.fromkeys(entry.rollout for entry in attempts))[-MAX_ROLLOUTS:]
-        return [e for e in attempts if e.rollout in rollouts] + self.decisions()[-MAX_DECISIONS:]
+        repeats = [e for e in self.entries if e.event == "attempted" and not e.brings]
+        old = {entry.id for entry in repeats[:-MAX_REPEATS]}
+        recent = [e for e in attempts if e.rollout in rollouts and e.id not in old]
+        return recent + self.decisions()[-MAX_DECISIONS:]
 
     def _shortest_list(self, names: set[str], path: str) -> tuple[str, ...]:
         """The hosts as groups where they can be, since every device stores the list."""

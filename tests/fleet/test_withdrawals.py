@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.fleet import refresh, releases, report, rollback, status
+from orchestrator.fleet import ledger, refresh, releases, report, rollback, status
 from tests.rigs.fleet import APPLICATION, FORMAT_1, PATH, XAVIER, Fleet, states, statuses
 from tests.support.cli import orchestrate
 from tests.support.jobs import eventually
@@ -346,3 +346,14 @@ def test_a_new_date_stamp_does_not_end_the_hold_on_an_old_release(trio, rolled_b
     assert trio["g1"].weights() == trio.second
     stamp(model, "2026-01-02")
     assert "The release is held" in refresh(allow_tensor_changes=True).devices[0].reason
+
+
+def test_the_ledger_keeps_only_its_latest_entries(trio, monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_ROLLOUTS", 1)
+    monkeypatch.setattr(ledger, "MAX_REPEATS", 1)
+    trio.train(seed=1)
+    for label in ("monday", "tuesday"):
+        refresh(label=label)
+    entries = json.loads((trio["g3"].deployment / "ledger.json").read_text())["entries"]
+    assert [entry["label"] for entry in entries] == ["second", "tuesday"]
+    assert statuses(rollback("g3", to="first")) == ["rolled_back"]
