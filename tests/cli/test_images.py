@@ -18,6 +18,7 @@ from tests.rigs.dockerd import Dockerd
 from tests.rigs.image_servers import Index, Registry
 from tests.rigs.sshd import SshClient, Sshd
 from tests.support.cli import orchestrate
+from tests.support.requirements import slow
 
 NAME = "trt10"
 
@@ -95,6 +96,7 @@ def test_list_and_render_need_no_docker(tmp_path):
     assert "has no Docker" in orchestrate("images", "build", NAME, expect=3, **alone).text
 
 
+@slow
 def test_the_bases_digest_is_recorded_and_can_be_locked(dockerd, configure, registry):
     image = only_target("build", NAME)["image"]
     assert image["base_digest"] == registry.digest
@@ -109,6 +111,7 @@ def test_the_bases_digest_is_recorded_and_can_be_locked(dockerd, configure, regi
     assert "base image cannot be pulled" in only_target("build", NAME, expect=1)["error"]
 
 
+@slow
 def test_prune_removes_only_our_spare_images(dockerd, configure):
     current = only_target("build", NAME)["image"]
     outdated, in_use = "trt-orchestrator:trt8.6.1-0", "trt-orchestrator:trt8.6.1-1"
@@ -130,6 +133,7 @@ def test_prune_removes_only_our_spare_images(dockerd, configure):
     assert only_target("build", NAME)["image"]["reference"] in dockerd.tags()
 
 
+@slow
 def test_push_gives_a_board_an_image_without_its_fetching_anything(
     dockerd, configure, registry, index, tmp_path, monkeypatch
 ):
@@ -153,6 +157,7 @@ def test_push_gives_a_board_an_image_without_its_fetching_anything(
         )
 
 
+@slow
 def test_a_base_is_pulled_for_the_boards_platform(dockerd, configure, registry):
     settings = ImageSettings(**configure())
     recipe = recipe_for(find_image("jetpack7.1"), settings)
@@ -165,6 +170,7 @@ def test_a_base_is_pulled_for_the_boards_platform(dockerd, configure, registry):
     assert dockerd.inspect(recipe.tag)["Architecture"] == "arm64"
 
 
+@slow
 def test_buildkit_builds_with_the_users_wheel_and_certificates(
     dockerd, configure, index, tmp_path, monkeypatch
 ):
@@ -186,6 +192,7 @@ def test_buildkit_builds_with_the_users_wheel_and_certificates(
     assert imported == "from the wheel\n"
 
 
+@slow
 def test_an_index_that_refuses_is_explained_without_the_token(dockerd, configure, index):
     token = "t0ken" * 5
     dockerd.add_base("fresh-base:1", python_base())

@@ -19,10 +19,10 @@ from orchestrator.remote.transports.connections import Connections
 from tests import doubles
 from tests.docs.pairings import DOUBLE, PAIRINGS, RELEASES
 from tests.support.data import DATA, ROOT, needs_data
-from tests.support.requirements import old_python, require_rtx
+from tests.support.requirements import old_python, require_rtx, slow
 from tests.support.ssd import tensorflow_python
 
-pytestmark = needs_data
+pytestmark = [needs_data, slow]
 
 
 def host_with(folder, python, environment):

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import InputError
 from orchestrator.files import sha256_of
-from orchestrator.fleet import refresh, status
+from orchestrator.fleet import refresh
 from tests.rigs.fleet import statuses
 from tests.support.changes import at_stage, delete, rename_over, rewrite
 from tests.support.onnx_models import write_classifier
@@ -18,12 +17,12 @@ def empty_store(pair, tmp_path, monkeypatch):
     monkeypatch.setenv("ORCHESTRATE_HOME", str(tmp_path / "empty"))
 
 
-@pytest.mark.parametrize("command", [refresh, status])
-def test_a_model_that_is_replaced_during_the_probe_is_not_built_under_its_new_hash(pair, command):
+def test_a_model_that_is_replaced_during_the_probe_is_not_built_under_its_new_hash(pair):
     path = write_classifier(Path("people.onnx"), "1,3,8,8")
     pair.config.write_text(pair.config.read_text().replace("people.cfg", "people.onnx"))
-    with pytest.raises(InputError, match="Since the command began, onnx changed"):
-        command(listener=at_stage("looking at", lambda: rename_over(path)))
+    result = refresh(listener=at_stage("looking at", lambda: rename_over(path)))
+    assert (statuses(result), result.exit_code) == (["blocked", "blocked"], 3)
+    assert result.engines[0].reason == "Since the command began, onnx changed."
     assert pair.builds() == {"gate-1": 0, "gate-2": 0}
     assert [board.weights() for board in pair] == [pair.old, pair.old]
 

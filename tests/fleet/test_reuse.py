@@ -36,7 +36,7 @@ def test_a_dry_run_plans_no_build_and_needs_no_memory(renamed):
     [engine] = result.engines
     assert (engine.source, engine.status) == ("device", "planned")
     assert engine.reason.endswith("would be reused: names added")
-    assert "Builds: 0." in "".join(describe_result(result))
+    assert "Builds: 0." in "".join(describe_result(result, "Release"))
     assert [device.bytes_estimated for device in result.devices] == [False, False]
 
 

@@ -22,6 +22,9 @@ from orchestrator.remote.transports.connections import Connections, Host
 from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.errors import Unreachable
 from tests.support.jobs import run_job, shell_job
+from tests.support.requirements import slow
+
+pytestmark = slow
 
 folder, script = Path(sys.argv[1]), sys.argv[2]
 with Connections() as connections:

@@ -34,6 +34,9 @@ from tests.rigs.image_servers import Index
 from tests.rigs.sshd import Sshd
 from tests.support.cli import orchestrate
 from tests.support.darknet import write_model
+from tests.support.requirements import slow
+
+pytestmark = slow
 
 BASE = "python-base:1"
 USER = 54321
