@@ -22,9 +22,5 @@ def deployed_pair(tmp_path_factory):
 @pytest.fixture
 def pair(deployed_pair, monkeypatch):
     """Two boards on release 1, of the weights `.old`. The project has moved on to `.new`."""
-    fleet = deployed_pair
-    fleet.restore()
-    fleet.activate(monkeypatch)
-    fleet.new = fleet.train(seed=1)
-    fleet.declare()
-    return fleet
+    deployed_pair.new = deployed_pair.retrained(monkeypatch, seed=1)
+    return deployed_pair

@@ -36,12 +36,8 @@ def deployed_trio(tmp_path_factory):
 @pytest.fixture
 def trio(deployed_trio, monkeypatch):
     """Three boards that went from the weights `.first` to `.second`. The project has `.third`."""
-    fleet = deployed_trio
-    fleet.restore()
-    fleet.activate(monkeypatch)
-    fleet.third = fleet.train(seed=2)
-    fleet.declare()
-    return fleet
+    deployed_trio.third = deployed_trio.retrained(monkeypatch, seed=2)
+    return deployed_trio
 
 
 @contextmanager

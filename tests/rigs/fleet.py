@@ -215,6 +215,13 @@ class Fleet:
             board.system.set_memory(free_mib=3000)
             shutil.rmtree(board.system.folder / "bin", ignore_errors=True)
 
+    def retrained(self, monkeypatch, seed):
+        """Go back to the saved devices, and move the project on. Return the new weights' hash."""
+        self.restore()
+        self.activate(monkeypatch)
+        self.declare()
+        return self.train(seed=seed)
+
     def _quieten(self):
         for board in self:
             for hold in board.home.glob("hold-*"):
