@@ -73,7 +73,7 @@ def convert(
     **options: Any,
 ) -> list[Path]:
     """Write a model as ONNX, and return the files written."""
-    from orchestrator.building.conversion import write_onnx
+    from orchestrator.building.convert_command import write_onnx
     from orchestrator.formats.lookup import find_models
 
     chosen = _options({**options, "precision": precision})

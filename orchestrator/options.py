@@ -75,6 +75,10 @@ def _parse_shapes(value: Any) -> Any:
     return {name: _parse_range(v) if isinstance(v, str) else v for name, v in value.items()}
 
 
+def _parse_several(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
 def _parse_sources(value: Any) -> Any:
     if isinstance(value, str):
         value = [] if value == "none" else value.split(",")
@@ -84,6 +88,8 @@ def _parse_sources(value: Any) -> Any:
 
 
 WrittenSize = Annotated[Size, BeforeValidator(parse_size)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_parse_several)]
+Files = Annotated[tuple[Path, ...], BeforeValidator(_parse_several)]
 TacticSources = Annotated[tuple[TacticSource, ...], BeforeValidator(_parse_sources)]
 
 
@@ -110,6 +116,7 @@ class Option(NamedTuple):
     convert: bool = False  # Whether `convert` has the flag. `build` and `check` have them all.
     key: Literal["value", "content", "indirect", "never"] = "value"
     """What the build key takes of it. `indirect` is whatever the model or strategy makes of it."""
+    repeatable: bool = False
     int8_only: bool = False
     to_builder: bool = False  # Whether job.json has it, under the same name.
 
@@ -133,7 +140,10 @@ class ModelOptions(Setting):
     size: WrittenSize | None = _graph_option(None, "The input size, width first.", "WxH")
     batch: int | None = _graph_option(None, "The batch size.", "N", ge=1, le=MAX_BATCH)
     shape: Annotated[dict[str, ShapeRange], BeforeValidator(_parse_shapes)] = _graph_option(
-        {}, "A dynamic ONNX input's range, as in x=1x3:4x3:8x3. Repeatable.", "NAME=MIN:OPT:MAX"
+        {},
+        "A dynamic ONNX input's range, as in x=1x3:4x3:8x3. Repeatable.",
+        "NAME=MIN:OPT:MAX",
+        repeatable=True,
     )
     preset: Preset | None = _option(None, "An ONNX model's preprocessing and layout.", convert=True)
     preprocessing: Preprocessing | None = _option(None, "A table; see below.", flag=False)
@@ -171,6 +181,24 @@ class Options(ModelOptions):
         int8_only=True,
         ge=0,
         le=100,
+    )
+    keep_fp32: Patterns = _option(
+        (),
+        "Layers to pin in FP32, such as '/model.23/*'. Repeatable.",
+        "PATTERN",
+        convert=True,
+        repeatable=True,
+    )
+    tolerance: float | None = _option(
+        None, "The accuracy check's limit; 0.05 for FP16 by default.", "ERROR", gt=0, le=1
+    )
+    plugin_library: Files = _option(
+        (),
+        "A library of your own plugins. Repeatable.",
+        "FILE",
+        convert=True,
+        key="content",
+        repeatable=True,
     )
     route: RouteName | None = _option(None, "TensorRT's Caffe or UFF parser, or ONNX.")
     decode: Decode | None = _option(None, "How YOLO's boxes are decoded.")

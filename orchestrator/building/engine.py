@@ -96,7 +96,9 @@ class _EngineBuild:
                 self._graph = fitted_graph(plan.model, plan.route)
             if plan.environment.has_gpu:
                 renamed = self._native.outputs if self._native else None
-                self._verifier = Verifier(plan.model, plan.strategy.samples, renamed)
+                self._verifier = Verifier(
+                    plan.model, plan.strategy.samples, renamed, plan.options.tolerance
+                )
         return model_record(request.model_set, request.plan.model, names, self._store.digests)
 
     def _build(self) -> tuple[JobResult, Accepted]:

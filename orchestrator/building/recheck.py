@@ -36,7 +36,7 @@ def recheck(
     model, options, renamed = plan.model, plan.options, None
     if plan.route.name == "native":
         renamed = model.native_source(plan.route, scratch).outputs
-    verifier = Verifier(model, plan.strategy.samples, renamed)
+    verifier = Verifier(model, plan.strategy.samples, renamed, plan.options.tolerance)
     inputs = copies.build_inputs(model, plan.route, None, context.store.root, log)
     # An ONNX file's metadata may have changed since, and with it the hash that was recorded.
     hashes = {path: earlier.identity["files"][role] for role, path in model.files.items()}

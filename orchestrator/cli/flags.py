@@ -44,7 +44,7 @@ def option_flag(name: str) -> Parameter:
     kind: Any = get_args(annotation)[0] if type(None) in get_args(annotation) else annotation
     choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
     if kind not in (bool, int, float, Path):
-        kind = list[str] if get_origin(kind) is dict else str
+        kind = list[str] if option.repeatable else str
     return flag_parameter(name, kind | None, option.help, option.metavar or choices)
 
 

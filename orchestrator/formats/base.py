@@ -67,6 +67,8 @@ class Route:
     decode: Decode | None = None
     plugins: tuple[str, ...] = ()
     """Folders of `plugins/` that the target must compile."""
+    plugin_libraries: tuple[Path, ...] = ()
+    """The user's own, which may supply operators that the parser lacks."""
     for_dla: bool = False
     warnings: tuple[str, ...] = ()
 
@@ -117,6 +119,11 @@ class Model(ABC):
     def layout(self) -> Layout | None:
         """The head's name, as manifests record it."""
         return self.head.layout
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether it came with Q/DQ nodes, which carry its INT8 scales."""
+        return False
 
     @abstractmethod
     def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:

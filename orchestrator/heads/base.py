@@ -26,6 +26,8 @@ class Comparison:
     precision: Precision
     reordered: Collection[str]
     """The outputs that come after a TopK or NMS, whose rows may be in any order."""
+    tolerance: float | None = None
+    """The user's limit, in place of the precision's."""
 
 
 class Head:

@@ -41,4 +41,4 @@ def choose_route(model: Model, options: Options, tensorrt: TensorRTCapabilities)
             "Leave out --dla-strict. `orchestrate check --dla 0` predicts what else falls back.",
         )
     strategy_for(options).require_inputs(model, route)
-    return replace(route, for_dla=options.dla is not None)
+    return replace(route, for_dla=options.dla is not None, plugin_libraries=options.plugin_library)

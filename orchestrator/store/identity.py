@@ -25,7 +25,7 @@ Identity = dict[str, dict[str, Any]]
 _PARTS = ("files", "data", "model", "options")
 _SPELLING = {"runner", "generation"}
 """Options that only name where a build runs, which the fingerprint already tells."""
-_CHECKS_AND_LABELS = {"names", "samples", "labels", "max_drop"}
+_CHECKS_AND_LABELS = {"names", "samples", "labels", "max_drop", "tolerance"}
 _SHOWN_AS = {"tensorrt": "TensorRT", "cuda": "CUDA", "cudnn": "cuDNN", "l4t": "L4T"}
 
 

@@ -143,7 +143,8 @@ class Strategy:
 
     def carry_over(self, earlier: EarlierBuild, digest: Digest) -> Carryover | None:
         """What reusing that build's engine takes, or `None` if a new one could differ."""
-        return Carryover(earlier.checks, earlier.has_gpu and "samples" in earlier.changed)
+        is_judged_anew = bool(earlier.changed & {"samples", "tolerance"})
+        return Carryover(earlier.checks, earlier.has_gpu and is_judged_anew)
 
     def rewrites_graph(self, route: Route) -> bool:
         """For `convert`: whether the graph to write is that of the first attempt."""

@@ -33,9 +33,13 @@ class Verifier:
     """
 
     def __init__(
-        self, model: Model, samples: Path | None, outputs: Mapping[str, str] | None = None
+        self,
+        model: Model,
+        samples: Path | None,
+        outputs: Mapping[str, str] | None = None,
+        tolerance: float | None = None,
     ) -> None:
-        self._model = model
+        self._model, self._tolerance = model, tolerance
         self._graph = model.reference()
         self._names = dict(outputs or {spec.name: spec.name for spec in self._graph.outputs})
         specs = {spec.name: spec for spec in self._graph.outputs}
@@ -120,6 +124,7 @@ class Verifier:
             size=self.feeds[-1].size(self._model.preprocessing),
             precision=precision,
             reordered=[ours for ours, theirs in self._names.items() if theirs in reordered],
+            tolerance=self._tolerance,
         )
         return check(run)
 
