@@ -64,3 +64,25 @@ def oldest_capabilities(generation: Generation) -> TensorRTCapabilities:
     rows = [*_table()["versions"], _table()["rtx"]]
     row = next(row for row in rows if row["generation"] == generation)
     return _from_row(row, parse_version(row["since"]))
+
+
+def first_jetpack_with(tensorrt: TensorRTCapabilities) -> str | None:
+    """The first JetPack that ships that version or a later one, apart from previews."""
+    names = (
+        row["name"]
+        for row in read_toml(bundled("targets") / "jetpacks.toml")["releases"]
+        if parse_version(row["tensorrt"]) >= tensorrt.version and not row["name"].endswith("-dp")
+    )
+    return next(names, None)
+
+
+def boards_left_behind(tensorrt: TensorRTCapabilities, jetpack: str) -> list[str]:
+    """The boards that can run that TensorRT, but cannot be upgraded to that JetPack."""
+    current = parse_version(first_jetpack_with(tensorrt) or jetpack)[:2]
+    wanted = parse_version(jetpack)[:2]
+    return [
+        board["title"]
+        for board in read_toml(bundled("targets") / "boards.toml").values()
+        if current <= parse_version(board["jetpacks"][1]) < wanted
+        and parse_version(board["jetpacks"][0])[:2] <= current
+    ]

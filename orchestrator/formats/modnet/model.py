@@ -39,15 +39,10 @@ class ModNet(Model):
         return Route("onnx", tensorrt)
 
     def graph(self, route: Route) -> Graph:
+        from orchestrator.formats.onnx.fitting import fit_to_parser
         from orchestrator.graph.passes.folding import fold_constants
-        from orchestrator.graph.passes.instance_norm import expand_instance_norm
-        from orchestrator.graph.passes.opset import fit_opset
-        from orchestrator.graph.passes.resize import resize_by_matrices
 
-        graph = fit_opset(fold_constants(self.source, self.name), route.tensorrt, self.name)
-        if not route.tensorrt.at_least(7, 1):
-            graph = resize_by_matrices(graph)
-        return graph if route.tensorrt.at_least(10) else expand_instance_norm(graph)
+        return fit_to_parser(fold_constants(self.source, self.name), route, self.name)
 
     def reference(self) -> Graph:
         return self.source

@@ -1,12 +1,172 @@
-"""Fitting a user's graph to one TensorRT's ONNX parser."""
+"""Fitting a user's graph to one TensorRT's ONNX parser, or saying why that cannot be done."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from onnx import defs, inliner, version_converter
+
+from orchestrator.capabilities import (
+    TensorRTCapabilities,
+    boards_left_behind,
+    capabilities_of,
+    first_jetpack_with,
+)
+from orchestrator.errors import Blocked
 from orchestrator.formats.base import Route
-from orchestrator.graph.graph import Graph
+from orchestrator.graph.graph import ONNX_ERRORS, Graph
+from orchestrator.graph.operators import is_in_some_version, parser_versions, support_of
+from orchestrator.graph.passes.defaults import respell_defaults
+from orchestrator.graph.passes.expansions import expand_operators
 from orchestrator.graph.passes.instance_norm import expand_instance_norm
-from orchestrator.graph.passes.opset import fit_opset
+from orchestrator.graph.passes.opset import lower_opset, raise_opset
+from orchestrator.graph.passes.resize import resize_by_matrices
+from orchestrator.graph.refusals import Refusal, find_refusals
+from orchestrator.graph.scopes import nodes_within
+from orchestrator.graph.topology import label_of
+from orchestrator.text import first_few
+
+_INTEGER_OPERATORS = {
+    "ConvInteger",
+    "DynamicQuantizeLinear",
+    "DynamicQuantizeLSTM",
+    "DynamicQuantizeMatMul",
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "QGemm",
+}
+"""With the QLinear family, what onnxruntime's quantiser writes for a CPU."""
+_QDQ = {"QuantizeLinear", "DequantizeLinear"}
+_NMS = {"NonMaxSuppression", "NonZero"}
 
 
 def fit_to_parser(graph: Graph, route: Route, name: str) -> Graph:
     """The graph as that parser reads it, or `Blocked`."""
-    graph = fit_opset(graph, route.tensorrt, name)
-    return graph if route.tensorrt.at_least(10) else expand_instance_norm(graph)
+    tensorrt = route.tensorrt
+    try:
+        fitted, refusals = try_fitting(graph, route)
+    except (version_converter.ConvertError, *ONNX_ERRORS) as error:
+        detail = str(error).strip().splitlines()[0].rpartition("failed: ")[2].rstrip(".")
+        raise Blocked(
+            f"{name} has opset {graph.opset}, and {tensorrt} reads {tensorrt.min_opset} to "
+            f"{tensorrt.max_opset}. It cannot be converted: {detail}.",
+            f"Export it again with opset {_nearest_opset(graph, tensorrt)}.",
+        ) from error
+    if refusals:
+        raise Blocked(
+            f"{tensorrt} cannot read {name}, which has {_describe(refusals)}.",
+            " ".join(_advice(refusals, graph, route)),
+        )
+    return fitted
+
+
+def try_fitting(graph: Graph, route: Route) -> tuple[Graph, list[Refusal]]:
+    """The graph with every exact rewrite that the parser needs, and what it would still refuse."""
+    tensorrt, support = route.tensorrt, support_of(route.tensorrt)
+    opset = _nearest_opset(graph, tensorrt)
+    graph = expand_operators(respell_defaults(_without_functions(graph)), support, opset)
+    refusals: list[Refusal] = []
+    if opset > graph.opset:
+        graph = raise_opset(graph, opset)
+    elif opset < graph.opset:
+        graph, refusals = lower_opset(graph, opset, support)
+    if tensorrt.at_least(7) and not tensorrt.at_least(7, 1):
+        graph = resize_by_matrices(graph)
+    if not tensorrt.at_least(10):
+        graph = expand_instance_norm(graph)
+    refusals += find_refusals(graph, support)
+    if route.plugin_libraries and _takes_plugins(tensorrt):
+        refusals = [refusal for refusal in refusals if refusal.kind != "operator"]
+    return graph, refusals
+
+
+def refuse_unknown_operators(graph: Graph, name: str) -> None:
+    """With no target and no plugin library, raise `Blocked` for nodes that no TensorRT reads."""
+    newest = capabilities_of(parser_versions()[-1])
+    graph = expand_operators(_without_functions(graph), support_of(newest), graph.opset)
+    refusals = [
+        Refusal("operator", node.op_type, label_of(node))
+        for node in nodes_within(graph.proto.graph)
+        if not is_in_some_version(node.op_type)
+    ]
+    if refusals:
+        raise Blocked(
+            f"No TensorRT can read {name}, which has {_describe(refusals)}.",
+            " ".join(_advice(refusals, graph, Route("onnx", newest))),
+        )
+
+
+def _nearest_opset(graph: Graph, tensorrt: TensorRTCapabilities) -> int:
+    return min(max(graph.opset, tensorrt.min_opset), tensorrt.max_opset)
+
+
+def _takes_plugins(tensorrt: TensorRTCapabilities) -> bool:
+    return tensorrt.at_least(7, 1)
+
+
+def _without_functions(graph: Graph) -> Graph:
+    if not graph.proto.functions:
+        return graph
+    return replace(graph, proto=inliner.inline_local_functions(graph.proto))
+
+
+def _describe(refusals: Sequence[Refusal]) -> str:
+    """Each operator once, with its reasons and the first few of its nodes."""
+    parts = []
+    for subject in dict.fromkeys(refusal.subject for refusal in refusals):
+        own = [refusal for refusal in refusals if refusal.subject == subject]
+        details = " and ".join(dict.fromkeys(refusal.detail for refusal in own if refusal.detail))
+        names = first_few(list(dict.fromkeys(repr(refusal.name) for refusal in own)), 3)
+        parts.append(f"{subject} {details}".rstrip() + f" ({names})")
+    return "; ".join(parts)
+
+
+def _advice(refusals: Sequence[Refusal], graph: Graph, route: Route) -> Iterator[str]:
+    subjects, kinds = {r.subject for r in refusals}, {r.kind for r in refusals}
+    if any(op in _INTEGER_OPERATORS or op.startswith("QLinear") for op in subjects):
+        yield "It was quantised for a CPU. Start from the float model, with --precision int8."
+        return
+    if subjects & _QDQ:
+        yield "Quantise it to int8 with zero points of 0, or start from the float model."
+    elif subjects & _NMS and any(n.op_type == "NonMaxSuppression" for n in graph.proto.graph.node):
+        yield "Export it without NMS: for Ultralytics, with nms=False."
+    elif "input" in kinds:
+        yield "Export it with a float32 input."
+    elif kinds == {"operator"} and _takes_plugins(route.tensorrt):
+        if any(map(defs.has, subjects)):
+            yield "Change the model to avoid that, or give a plugin for it with --plugin-library."
+        else:
+            yield "Give the library that has the plugin with --plugin-library FILE."
+    elif kinds == {"opset"}:
+        yield f"Export it again with opset {route.tensorrt.max_opset}, or without that."
+    else:
+        yield "Change the model to avoid that."
+    if newer := _first_version_that_reads(graph, refusals, route):
+        yield _upgrade(route.tensorrt, newer)
+
+
+def _first_version_that_reads(
+    graph: Graph, refusals: Sequence[Refusal], route: Route
+) -> TensorRTCapabilities | None:
+    """Found by fitting the graph to each, so that the advice is sure to work."""
+    missing = [refusal.subject for refusal in refusals if refusal.kind == "operator"]
+    if not route.plugin_libraries and not all(map(is_in_some_version, missing)):
+        return None
+    oldest = (10,) if route.tensorrt.generation == "rtx" else route.tensorrt.version
+    for candidate in map(capabilities_of, parser_versions()):
+        try:
+            if (
+                candidate.version > oldest
+                and not try_fitting(graph, replace(route, tensorrt=candidate))[1]
+            ):
+                return candidate
+        except (version_converter.ConvertError, *ONNX_ERRORS):
+            continue
+    return None
+
+
+def _upgrade(current: TensorRTCapabilities, newer: TensorRTCapabilities) -> str:
+    if current.generation == "rtx" or not (jetpack := first_jetpack_with(newer)):
+        return f"Or use {newer}."
+    boards = [title.removeprefix("Jetson ") for title in boards_left_behind(current, jetpack)]
+    caveat = f", which these cannot run: {', '.join(boards)}" if boards else ""
+    return f"Or use {newer}: on a Jetson that is JetPack {jetpack}{caveat}."

@@ -28,6 +28,9 @@ def _expand(graph: Graph, builder: GraphBuilder, node: onnx.NodeProto, shape: Sh
         return
     scales = target if target.dtype.kind == "f" else target / sides
     sizes = np.floor(sides * scales) if target.dtype.kind == "f" else target
+    # PyTorch's mode takes the first pixel for a side of one, where the other takes the middle.
+    if (sizes[:2] != sides[:2]).any() or (mode == b"pytorch_half_pixel" and 1 in sizes[2:]):
+        return
     rows, columns = (_interpolation(sides[i], int(sizes[i]), scales[i]) for i in (2, 3))
     name = node.output[0]
     across = builder.constant(f"{name}.columns", columns.T[None, None])
