@@ -71,7 +71,8 @@ def first_jetpack_with(tensorrt: TensorRTCapabilities) -> str | None:
     names = (
         row["name"]
         for row in read_toml(bundled("targets") / "jetpacks.toml")["releases"]
-        if parse_version(row["tensorrt"]) >= tensorrt.version and not row["name"].endswith("-dp")
+        if parse_version(row["tensorrt"]) >= tensorrt.version[:2]
+        and not row["name"].endswith("-dp")
     )
     return next(names, None)
 

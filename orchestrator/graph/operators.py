@@ -23,6 +23,7 @@ class Limit:
     before: str | None = None
     when: dict[str, Any] = field(default_factory=dict)
     on: list[str] = field(default_factory=list)
+    input: str | None = None
     constant: list[str] = field(default_factory=list)
     zero: str | None = None
     only: dict[str, list[Any]] = field(default_factory=dict)
@@ -30,7 +31,6 @@ class Limit:
     not_on: list[str] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
     outputs: int | None = None
-    from_opset: int | None = None
 
     def applies_to(self, version: Version) -> bool:
         is_lifted = self.before is not None and parse_version(self.before) <= version

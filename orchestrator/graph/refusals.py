@@ -1,5 +1,7 @@
 """Predicting which nodes one TensorRT's ONNX parser will refuse, or misread."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,21 +13,27 @@ from onnx import defs, helper
 from orchestrator.graph.graph import STANDARD_DOMAINS, Graph
 from orchestrator.graph.operators import Limit, ParserSupport
 from orchestrator.graph.scopes import Scope, scopes_of
-from orchestrator.graph.topology import attributes_of, label_of
+from orchestrator.graph.topology import attributes_of
 
-_TAKE_UINT8 = ("Cast", "Identity", "Shape", "Size")
+RefusalKind = Literal["operator", "limit", "opset", "input"]
+"""There is no importer; the importer has a limit; the opset cannot be lowered; an input's type."""
+
+_TAKE_UINT8 = ("Cast", "DequantizeLinear", "Identity", "Shape", "Size")
 
 
 @dataclass(frozen=True)
 class Refusal:
-    kind: Literal["operator", "limit", "opset", "input"]
-    """There is no importer; it has a limit; the opset cannot be lowered; an input's type."""
+    kind: RefusalKind
     subject: str
     """The operator, or `an input`."""
     name: str
     """Of the node or input."""
     detail: str = ""
     """What follows the subject in a message, such as `on int32`."""
+
+    @classmethod
+    def of(cls, kind: RefusalKind, node: onnx.NodeProto, detail: str = "") -> Refusal:
+        return cls(kind, node.op_type, node.name or "".join(node.output[:1]), detail)
 
 
 def find_refusals(graph: Graph, support: ParserSupport) -> list[Refusal]:
@@ -39,9 +47,9 @@ def find_refusals(graph: Graph, support: ParserSupport) -> list[Refusal]:
     for scope in scopes:
         for node in scope.body.node:
             if not support.imports(node.op_type):
-                found.append(Refusal("operator", node.op_type, label_of(node)))
+                found.append(Refusal.of("operator", node))
             for detail in broken_limits(node, scope, opset, support):
-                found.append(Refusal("limit", node.op_type, label_of(node), detail))
+                found.append(Refusal.of("limit", node, detail))
     return found
 
 
@@ -66,8 +74,7 @@ def _broken_type_rules(node: onnx.NodeProto, scope: Scope, support: ParserSuppor
         if (kind := _type_name(attributes_of(node).get("to", 0))) not in support.types:
             yield f"to {kind}"
     elif "uint8" in support.types and node.op_type not in _TAKE_UINT8:
-        tensors = node.output if node.op_type == "QuantizeLinear" else node.input
-        types = [scope.element_type(name) for name in tensors if scope.is_variable(name)]
+        types = [scope.element_type(name) for name in node.input if scope.is_variable(name)]
         if onnx.TensorProto.UINT8 in types:
             yield "on uint8"
 
@@ -77,7 +84,8 @@ def _broken_rules(
 ) -> Iterator[str]:
     attributes = _attributes_with_defaults(node, schema)
     inputs = {formal.name: name for formal, name in zip(schema.inputs, node.input, strict=False)}
-    kind, shape = _type_name(scope.element_type(node.input[0])), scope.shape(node.input[0])
+    tensor = inputs.get(limit.input or schema.inputs[0].name, "")
+    kind, shape = _type_name(scope.element_type(tensor)), scope.shape(tensor)
     if not limit.when.items() <= attributes.items() or (limit.on and kind not in limit.on):
         return
     for name in limit.constant:
@@ -100,8 +108,6 @@ def _broken_rules(
         yield f"on {len(shape)} dimensions"
     if limit.outputs and any(node.output[limit.outputs :]):
         yield f"with {len(node.output)} outputs"
-    if limit.from_opset and schema.since_version >= limit.from_opset:
-        yield f"of opset {limit.from_opset}"
 
 
 def _attributes_with_defaults(node: onnx.NodeProto, schema: defs.OpSchema) -> dict[str, Any]:

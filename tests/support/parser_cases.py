@@ -44,6 +44,7 @@ class Example:
     blocked: str | None
     passed: str | None
     words: str = ""
+    options: dict = field(default_factory=dict)
 
     def write(self, path):
         used = {name: value for name, value in _CONSTANTS.items() if name in _words(self.text)}
@@ -75,19 +76,20 @@ EXAMPLES = {
     "volume_sample": Example("(float[1,1,2,2,2] x, float[1,2,2,2,3] g) => (float[1,1,2,2,2] y) { y = GridSample(x, g) }", 20, "10.3.0", "11.2.1", "GridSample on 5 dimensions"),
     "reflected": Example(f'({_X}) {_Y} {{ y = Pad<mode="reflect">(x, border) }}', 13, "8.0.1", "8.2.1", "Pad with mode=reflect"),
     "grey_border": Example(f"({_X}) {_Y} {{ y = Pad(x, border, half) }}", 13, "8.0.1", "8.2.1", "constant_value is not zero"),
-    "float_range": Example("(float[1] x) => (float[?] y) { n = Squeeze(x, first) y = Range(zero, n, half) }", 13, "8.2.1", "8.4.1", "Range on float whose input limit is not a constant"),
+    "float_range": Example("(float[N] x) => (float[?] y) { s = Shape(x) n = Squeeze(s, first) f = Cast<to=1>(n) y = Range(zero, f, half) }", 13, "8.2.1", "8.4.1", "Range on float whose input limit is not a constant", {"shape": ["x=1:2:4"]}),
     "computed_k": Example(f"({_X}, int64[1] k) {_Y} {{ y, i = TopK(x, k) }}", 13, "8.5.2", "8.6.1", "TopK whose input K is not a constant"),
     "computed_axes": Example(f"({_X}, int64[1] a) {_Y} {{ y = ReduceSum(x, a) }}", 13, "10.3.0", None, "axes is not a constant"),
     "batch_of_triangles": Example(f"({_X}) {_Y} {{ y = Trilu(x) }}", 14, "8.5.2", "8.6.1", "Trilu on 4 dimensions"),
     "ellipsis": Example(f'({_X}) {_Y} {{ y = Einsum<equation="...ij,...jk->...ik">(x, x) }}', 13, "8.5.2", "10.13.3", "Einsum with equation="),
     "integer_argmax": Example("(int32[2,3] x) => (int64[1,3] y) { y = ArgMax(x) }", 13, "8.5.2", "10.3.0", "ArgMax on int32"),
     "integer_power": Example("(int32[2,3] x) => (int32[2,3] y) { y = Pow(x, seven) }", 13, "8.5.2", "10.13.3", "Pow on int32"),
+    "integer_exponent": Example(f"({_X}) {_Y} {{ y = Pow(x, seven) }}", 13, None, "8.2.1"),
     "float_mod": Example(f"({_X}) {_Y} {{ y = Mod<fmod=1>(x, half) }}", 13, "8.4.1", "8.5.2", "Mod"),
     "uint8_input": Example("(uint8[1,4] x) => (float[1,4] y) { y = Cast<to=1>(x) }", 13, "8.4.1", "8.5.2", "an input of type uint8 ('x')"),
     "uint8_transpose": Example("(uint8[1,4] x) => (float[4,1] y) { t = Transpose(x) y = Cast<to=1>(t) }", 13, "8.5.2", None, "Transpose on uint8"),
     "int16_cast": Example("(float[4] x) => (float[4] y) { s = Cast<to=5>(x) y = Cast<to=1>(s) }", 13, "10.3.0", None, "Cast to int16"),
     "asymmetric": Example(_quantised("int8_five"), 13, "8.5.2", None, "y_zero_point is not zero"),
-    "unsigned": Example(_quantised("uint8_zero"), 13, "8.5.2", None, "QuantizeLinear on uint8"),
+    "unsigned": Example(_quantised("uint8_zero"), 13, "8.5.2", "10.13.3", "DequantizeLinear on uint8"),
     "symmetric": Example(_quantised("int8_zero"), 13, None, "8.0.1"),
     "no_zero_point": Example(f"({_X}) {_Y} {{ q = QuantizeLinear(x, half, int8_zero) d = DequantizeLinear(q, half) k = DequantizeLinear(int8_w, half) y = Conv(d, k) }}", 13, None, "8.0.1"),
     "integer_mod": Example("(int32[2,3] x) => (int32[2,3] y) { y = Mod(x, seven) }", 13, None, "7.1.3"),
@@ -129,7 +131,7 @@ def file_cases():
 
 def example_cases(folder):
     return [
-        ParserCase(f"example/{name}", example.write(folder / f"{name}.onnx"))
+        ParserCase(f"example/{name}", example.write(folder / f"{name}.onnx"), example.options)
         for name, example in EXAMPLES.items()
     ]
 

@@ -1,5 +1,6 @@
 """Fitting a user's graph to one TensorRT's ONNX parser, or saying why that cannot be done."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -22,7 +23,6 @@ from orchestrator.graph.passes.opset import lower_opset, raise_opset
 from orchestrator.graph.passes.resize import resize_by_matrices
 from orchestrator.graph.refusals import Refusal, find_refusals
 from orchestrator.graph.scopes import nodes_within
-from orchestrator.graph.topology import label_of
 from orchestrator.text import first_few
 
 _INTEGER_OPERATORS = {
@@ -35,6 +35,7 @@ _INTEGER_OPERATORS = {
     "QGemm",
 }
 """With the QLinear family, what onnxruntime's quantiser writes for a CPU."""
+_CONVERSION_ERRORS = (version_converter.ConvertError, *ONNX_ERRORS)
 _QDQ = {"QuantizeLinear", "DequantizeLinear"}
 _NMS = {"NonMaxSuppression", "NonZero"}
 
@@ -44,7 +45,7 @@ def fit_to_parser(graph: Graph, route: Route, name: str) -> Graph:
     tensorrt = route.tensorrt
     try:
         fitted, refusals = try_fitting(graph, route)
-    except (version_converter.ConvertError, *ONNX_ERRORS) as error:
+    except _CONVERSION_ERRORS as error:
         detail = str(error).strip().splitlines()[0].rpartition("failed: ")[2].rstrip(".")
         raise Blocked(
             f"{name} has opset {graph.opset}, and {tensorrt} reads {tensorrt.min_opset} to "
@@ -74,21 +75,20 @@ def try_fitting(graph: Graph, route: Route) -> tuple[Graph, list[Refusal]]:
     if not tensorrt.at_least(10):
         graph = expand_instance_norm(graph)
     refusals += find_refusals(graph, support)
-    if route.plugin_libraries and _takes_plugins(tensorrt):
-        refusals = [refusal for refusal in refusals if refusal.kind != "operator"]
-    return graph, refusals
+    return graph, [r for r in refusals if not _may_be_supplied(r, graph, route)]
 
 
 def refuse_unknown_operators(graph: Graph, name: str) -> None:
     """With no target and no plugin library, raise `Blocked` for nodes that no TensorRT reads."""
-    newest = capabilities_of(parser_versions()[-1])
-    graph = expand_operators(_without_functions(graph), support_of(newest), graph.opset)
+    graph = _without_functions(graph)
+    functions = {function.name for function in graph.proto.functions}
     refusals = [
-        Refusal("operator", node.op_type, label_of(node))
+        Refusal.of("operator", node)
         for node in nodes_within(graph.proto.graph)
-        if not is_in_some_version(node.op_type)
+        if not (is_in_some_version(node.op_type) or node.op_type in functions)
     ]
     if refusals:
+        newest = capabilities_of(parser_versions()[-1])
         raise Blocked(
             f"No TensorRT can read {name}, which has {_describe(refusals)}.",
             " ".join(_advice(refusals, graph, Route("onnx", newest))),
@@ -103,7 +103,17 @@ def _takes_plugins(tensorrt: TensorRTCapabilities) -> bool:
     return tensorrt.at_least(7, 1)
 
 
+def _may_be_supplied(refusal: Refusal, graph: Graph, route: Route) -> bool:
+    """Whether a plugin library or one of the model's functions can stand in for an importer."""
+    is_function = any(function.name == refusal.subject for function in graph.proto.functions)
+    return refusal.kind == "operator" and (
+        (bool(route.plugin_libraries) and _takes_plugins(route.tensorrt))
+        or (is_function and route.tensorrt.at_least(10))
+    )
+
+
 def _without_functions(graph: Graph) -> Graph:
+    """A function that imports another opset than the model's stays."""
     if not graph.proto.functions:
         return graph
     return replace(graph, proto=inliner.inline_local_functions(graph.proto))
@@ -147,26 +157,29 @@ def _advice(refusals: Sequence[Refusal], graph: Graph, route: Route) -> Iterator
 def _first_version_that_reads(
     graph: Graph, refusals: Sequence[Refusal], route: Route
 ) -> TensorRTCapabilities | None:
-    """Found by fitting the graph to each, so that the advice is sure to work."""
-    missing = [refusal.subject for refusal in refusals if refusal.kind == "operator"]
-    if not route.plugin_libraries and not all(map(is_in_some_version, missing)):
-        return None
-    oldest = (10,) if route.tensorrt.generation == "rtx" else route.tensorrt.version
-    for candidate in map(capabilities_of, parser_versions()):
+    """Found by fitting the graph to later versions, so that the advice works."""
+
+    def reads(tensorrt: TensorRTCapabilities) -> bool:
         try:
-            if (
-                candidate.version > oldest
-                and not try_fitting(graph, replace(route, tensorrt=candidate))[1]
-            ):
-                return candidate
-        except (version_converter.ConvertError, *ONNX_ERRORS):
-            continue
-    return None
+            return not try_fitting(graph, replace(route, tensorrt=tensorrt))[1]
+        except _CONVERSION_ERRORS:
+            return False
+
+    missing = {refusal.subject for refusal in refusals if refusal.kind == "operator"}
+    current = (10,) if route.tensorrt.generation == "rtx" else route.tensorrt.version
+    later = [
+        tensorrt
+        for tensorrt in map(capabilities_of, parser_versions())
+        if tensorrt.version > current and all(map(support_of(tensorrt).imports, missing))
+    ]
+    return next(iter(later[bisect_left(later, True, key=reads) :]), None)
 
 
 def _upgrade(current: TensorRTCapabilities, newer: TensorRTCapabilities) -> str:
+    advice = f"{newer} reads the model as it is."
     if current.generation == "rtx" or not (jetpack := first_jetpack_with(newer)):
-        return f"Or use {newer}."
-    boards = [title.removeprefix("Jetson ") for title in boards_left_behind(current, jetpack)]
-    caveat = f", which these cannot run: {', '.join(boards)}" if boards else ""
-    return f"Or use {newer}: on a Jetson that is JetPack {jetpack}{caveat}."
+        return advice
+    advice += f" On a Jetson, that takes JetPack {jetpack}"
+    if boards := boards_left_behind(current, jetpack):
+        advice += f", which does not run on the {' or the '.join(boards)}"
+    return advice + "."

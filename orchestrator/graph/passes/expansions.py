@@ -13,9 +13,10 @@ from onnx import TensorProto, defs, helper, numpy_helper
 
 from orchestrator.graph.graph import STANDARD_DOMAINS, Graph, copy_of, set_items
 from orchestrator.graph.operators import ParserSupport
+from orchestrator.graph.passes.opset import is_in_both_opsets
 from orchestrator.graph.refusals import broken_limits
 from orchestrator.graph.scopes import Scope, nodes_within, scopes_of
-from orchestrator.graph.topology import attributes_of
+from orchestrator.graph.topology import attributes_of, names_read_by
 
 _LAST_INDEX = 2**31 - 1  # Before TensorRT 10, an index has 32 bits.
 
@@ -31,7 +32,7 @@ def expand_operators(graph: Graph, support: ParserSupport, target_opset: int) ->
         op = node.op_type
         if op not in _EXPANSIONS or node.domain not in STANDARD_DOMAINS or not defs.has(op, opset):
             return False
-        is_read = support.imports(op) and defs.has(op, target_opset)
+        is_read = support.imports(op) and is_in_both_opsets(op, opset, target_opset)
         return not is_read or any(broken_limits(node, scope, opset, support))
 
     for scope in scopes_of(expanded):
@@ -44,8 +45,18 @@ def expand_operators(graph: Graph, support: ParserSupport, target_opset: int) ->
                     fp32_tensors |= expansion.fp32_tensors
             else:
                 nodes.append(node)
-        set_items(scope.body.node, nodes)
+        _set_nodes(scope.body, nodes)
     return replace(expanded, fp32_tensors=frozenset(fp32_tensors))
+
+
+def _set_nodes(body: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    """Also drop the constants that no node reads now: a parser refuses some types even unread."""
+    orphans = {name for node in body.node for name in node.input}
+    orphans -= {name for node in nodes for name in names_read_by(node)}
+    orphans -= {value.name for value in (*body.input, *body.output)}
+    set_items(body.node, nodes)
+    if orphans:
+        set_items(body.initializer, [t for t in body.initializer if t.name not in orphans])
 
 
 class _NotExact(Exception):
@@ -201,6 +212,15 @@ def _mod(f: _Expansion) -> str:
     return truncated if f.attributes.get("fmod") else remainder(f("Add", truncated, divisor))
 
 
+def _power(f: _Expansion) -> str:
+    """A float to an integer's power, with the exponent as a float."""
+    if f.scope.element_type(f.x) not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+        raise _NotExact
+    if (exponent := f.scope.value(f.node.input[1])) is not None:
+        return f("Pow", f.x, f.constant(exponent, f.element_type))
+    return f("Pow", f.x, f("Cast", f.node.input[1], to=f.element_type))
+
+
 def _shape(f: _Expansion) -> str:
     start, end = f.attributes.get("start", 0), f.attributes.get("end", _LAST_INDEX)
     return f("Slice", f("Shape", f.x), *(f.constant([value]) for value in (start, end, 0, 1)))
@@ -230,6 +250,7 @@ _EXPANSIONS: dict[str, Callable[[_Expansion], str]] = {
     "LessOrEqual": lambda f: f("Not", f("Greater", *f.node.input)),
     "Mish": lambda f: f("Mul", f.x, f("Tanh", f("Softplus", f.x))),
     "Mod": _mod,
+    "Pow": _power,
     "RMSNormalization": _rms_normalization,
     "Shape": _shape,
     "Sign": _sign,

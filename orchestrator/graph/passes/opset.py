@@ -17,7 +17,7 @@ from orchestrator.graph.operators import ParserSupport
 from orchestrator.graph.reading import ir_version_for
 from orchestrator.graph.refusals import Refusal
 from orchestrator.graph.scopes import Scope, scopes_of
-from orchestrator.graph.topology import attributes_of, label_of
+from orchestrator.graph.topology import attributes_of
 
 # Operators that kept their signature but changed their meaning, and the opset where they did.
 _CHANGED_MEANING = {"Resize": 11, "RoiAlign": 16, "DFT": 20, "GroupNormalization": 21}
@@ -45,7 +45,7 @@ def lower_opset(graph: Graph, opset: int, support: ParserSupport) -> tuple[Graph
             try:
                 nodes += lowering.lower(deepcopy(node))
             except _CannotLower as reason:
-                refusals.append(Refusal("opset", node.op_type, label_of(node), str(reason)))
+                refusals.append(Refusal.of("opset", node, str(reason)))
                 nodes.append(node)
         set_items(scope.body.node, nodes)
     for imported in model.opset_import:
@@ -55,6 +55,12 @@ def lower_opset(graph: Graph, opset: int, support: ParserSupport) -> tuple[Graph
     if not refusals:  # An older opset may allow fewer types.
         onnx.shape_inference.infer_shapes(lowered.without_weights(), check_type=True)
     return lowered, refusals
+
+
+def is_in_both_opsets(op: str, source: int, target: int) -> bool:
+    """Whether an operator keeps its name and its meaning from one opset to the other."""
+    has_changed = target < _CHANGED_MEANING.get(op, 0) <= source
+    return defs.has(op, source) and defs.has(op, target) and not has_changed
 
 
 class _CannotLower(Exception):
@@ -77,10 +83,7 @@ class _Lowering:
             return [helper.make_node(name, node.input[::2], node.output, node.name, mode="nearest")]
         if op not in self.support.operators:
             return [node]
-        if (
-            not (defs.has(op, self.target) and defs.has(op, self.source))
-            or self.target < _CHANGED_MEANING.get(op, 0) <= self.source
-        ):
+        if not is_in_both_opsets(op, self.source, self.target):
             raise _CannotLower(f"of opset {self.source}")
         old, new = defs.get_schema(op, self.target), defs.get_schema(op, self.source)
         if op == "GridSample" and self.target < 20:
