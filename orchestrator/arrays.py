@@ -6,7 +6,7 @@ Importing numpy would be a fifth of a cached build's time, so `np` loads it on f
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Array", "Tensors", "np"]
+__all__ = ["Array", "Tensors", "item_of", "np"]
 
 
 class _LazyNumpy:
@@ -23,3 +23,8 @@ else:
     np, Array = _LazyNumpy(), Any
 
 Tensors = dict[str, Array]
+
+
+def item_of(outputs: Tensors, index: int, batch: int) -> Tensors:
+    """One image's outputs. An output with no batch axis is the same for each image."""
+    return {k: v[index] if v.shape[:1] == (batch,) else v for k, v in outputs.items()}

@@ -5,11 +5,12 @@ reference and the option's part in the build key.
 """
 
 import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, cast
+from typing import Annotated, Any, Literal, NamedTuple, cast, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, FiniteFloat
 
 from orchestrator.values import Setting
 
@@ -18,11 +19,46 @@ Generation = Literal["trt5", "trt6", "trt7", "trt8", "trt10", "trt11", "rtx"]
 RunnerName = Literal["docker", "native"]
 RouteName = Literal["native", "onnx"]
 Decode = Literal["graph", "plugin"]
-Layout = Literal["darknet", "yolov5", "yolov8", "ssd", "classes"]  # Each is a module of heads/.
-Preset = Literal["yolov5", "yolov8", "imagenet"]
+Layout = Literal[  # Each has a head in heads/.
+    "darknet",
+    "yolov5",
+    "yolov8",
+    "ssd",
+    "classes",
+    "yolox",
+    "segment",
+    "pose",
+    "oriented",
+    "end_to_end",
+    "end_to_end_segment",
+    "end_to_end_pose",
+    "end_to_end_oriented",
+    "rtdetr",
+    "rtdetr_scores",
+    "detr",
+    "detr_sigmoid",
+    "detr_decoded",
+]
+Preset = Literal[
+    "yolov5",
+    "yolov8",
+    "imagenet",
+    "yolov10",
+    "yolo-seg",
+    "yolo-pose",
+    "yolo-obb",
+    "yolo-cls",
+    "yolox",
+    "rtdetr",
+    "detr",
+    "rfdetr",
+]
 TacticSource = Literal["cublas", "cublas_lt", "cudnn", "edge_mask_convolutions", "jit_convolutions"]
 
 PerChannel = float | tuple[float, float, float]
+Side = Literal["width", "height"]
+Constant = tuple[FiniteFloat | Side, ...]
+"""An input's values for one image. A side stands for that of the network's input."""
 
 MAX_SIDE = 16384
 MAX_BATCH = 4096
@@ -35,6 +71,15 @@ class Size(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.width) if self.width == self.height else f"{self.width}x{self.height}"
+
+
+class KeypointShape(NamedTuple):
+    points: Annotated[int, Field(ge=1, le=10_000)]
+    values: Annotated[int, Field(ge=2, le=3)]
+    """x and y, and perhaps a score."""
+
+    def __str__(self) -> str:
+        return f"{self.points}x{self.values}"
 
 
 class ShapeRange(NamedTuple):
@@ -51,6 +96,14 @@ def parse_size(value: Any) -> Any:
     return Size(int(match[1]), int(match[2] or match[1]))
 
 
+def _parse_keypoints(value: Any) -> Any:
+    if not isinstance(value, str | int):
+        return value
+    if not (match := re.fullmatch(r"(\d{1,9})(?:[xX]([23]))?", str(value).strip())):
+        raise ValueError("write it as POINTSxVALUES, such as 17x3, or 17x2 if they have no scores")
+    return KeypointShape(int(match[1]), int(match[2] or 3))
+
+
 def _parse_range(text: str) -> ShapeRange:
     parts = text.split(":")
     if len(parts) not in (1, 3) or not all(re.fullmatch(r"[1-9]\d*(x[1-9]\d*)*", p) for p in parts):
@@ -63,16 +116,31 @@ def _parse_range(text: str) -> ShapeRange:
     return ShapeRange(low, usual, high)
 
 
-def _parse_shapes(value: Any) -> Any:
+def _parse_values(text: str) -> list[float | str]:
+    try:
+        return [word if word in get_args(Side) else float(word) for word in text.split(",")]
+    except ValueError:
+        raise ValueError("write numbers, `width` or `height`, such as sizes=height,width") from None
+
+
+def _parse_by_input(value: Any, form: str, parse: Callable[[str], Any]) -> Any:
     if isinstance(value, str):
         value = [value]
     if isinstance(value, list | tuple):
         if not all("=" in str(item) for item in value):
-            raise ValueError("name the input: NAME=MIN:OPT:MAX")
+            raise ValueError(f"name the input: NAME={form}")
         value = dict(str(item).rsplit("=", 1) for item in value)
     if not isinstance(value, dict):
         return value
-    return {name: _parse_range(v) if isinstance(v, str) else v for name, v in value.items()}
+    return {k: parse(str(v)) if isinstance(v, str | int | float) else v for k, v in value.items()}
+
+
+def _parse_shapes(value: Any) -> Any:
+    return _parse_by_input(value, "MIN:OPT:MAX", _parse_range)
+
+
+def _parse_constants(value: Any) -> Any:
+    return _parse_by_input(value, "VALUES", _parse_values)
 
 
 def _parse_several(value: Any) -> Any:
@@ -96,8 +164,8 @@ TacticSources = Annotated[tuple[TacticSource, ...], BeforeValidator(_parse_sourc
 class Preprocessing(Setting):
     """How an image becomes an input tensor: resize, order channels, `(pixel - mean) * scale`."""
 
-    resize: Literal["stretch", "letterbox", "crop"] = Field(
-        "stretch", description="Always bilinear."
+    resize: Literal["stretch", "letterbox", "crop", "pad"] = Field(
+        "stretch", description="Always bilinear. `pad` is a letterbox in the top left corner."
     )
     color: Literal["rgb", "bgr"] = Field("rgb", description="The order of the channels.")
     mean: PerChannel = Field(0.0, description="Subtracted from 0-255: one number, or three.")
@@ -105,6 +173,11 @@ class Preprocessing(Setting):
     axes: Literal["nchw", "nhwc"] = Field("nchw", description="The input's axes.")
     fill: int = Field(127, ge=0, le=255, description="The grey of a letterbox's borders.")
     crop_fraction: float = Field(0.875, ge=0.1, le=1, description="The centre that `crop` keeps.")
+
+    def size_of(self, shape: Sequence[int]) -> Size:
+        """The width and height of an input with these axes."""
+        height, width = shape[-2:] if self.axes == "nchw" else shape[-3:-1]
+        return Size(width, height)
 
 
 class Option(NamedTuple):
@@ -145,9 +218,20 @@ class ModelOptions(Setting):
         "NAME=MIN:OPT:MAX",
         repeatable=True,
     )
-    preset: Preset | None = _option(None, "An ONNX model's preprocessing and layout.", convert=True)
+    preset: Preset | None = _option(
+        None, "An ONNX model's preprocessing and layout, if its metadata lacks them.", convert=True
+    )
     preprocessing: Preprocessing | None = _option(None, "A table; see below.", flag=False)
-    layout: Layout | None = _option(None, "How to read the first output.", flag=False)
+    layout: Layout | None = _option(None, "How to read the outputs.", flag=False)
+    keypoints: Annotated[KeypointShape, BeforeValidator(_parse_keypoints)] | None = _option(
+        None, "A pose model's keypoints and their values, as in 17x3.", "NxV", convert=True
+    )
+    constant: Annotated[dict[str, Constant], BeforeValidator(_parse_constants)] = _graph_option(
+        {},
+        "What to feed an input beside the images, as in sizes=width,height. Repeatable.",
+        "NAME=VALUES",
+        repeatable=True,
+    )
     names: Path | None = _option(None, "Class names, one a line.", "FILE", key="content")
     pipeline_config: Path | None = _graph_option(None, "An SSD's pipeline config.", "FILE")
     raw_outputs: bool = _option(

@@ -102,7 +102,9 @@ def yolo_fastest(bench: Bench) -> Figures:
     with bench.running(built, Verifier(load(cfg, Options()), samples)) as finished:
         rows = read_outputs(finished.folder, 1)["detections"]
     darknet_rows = np.load(data("expected/yolo-fastest-1.1-320.dog.rows.npy"))
-    ours, theirs = (head_for("darknet").detect(r, Size(320, 320)) for r in (rows, darknet_rows))
+    ours, theirs = (
+        head_for("darknet").detect({"rows": r}, Size(320, 320)) for r in (rows, darknet_rows)
+    )
     ours, theirs = (d.select(np.lexsort((d.boxes[:, 0], d.classes))) for d in (ours, theirs))
     expect(list(ours.classes) == list(theirs.classes), f"{ours}, but darknet finds {theirs}")
     score_error = float(np.abs(ours.scores - theirs.scores).max())

@@ -66,6 +66,8 @@ def model_record(
         layout=model.layout,
         classes=model.describe().get("classes"),
         class_names=class_names,
+        keypoints=model.head.keypoints,
+        constants=model.constant_values(),
     )
 
 

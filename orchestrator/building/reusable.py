@@ -100,6 +100,8 @@ def _carryover(manifest: Manifest, wanted: WantedEngine, digests: Digests) -> Ca
         # What is asked for by name is never substituted.
         or options.runner not in (None, build.runner)
         or options.generation not in (None, build.generation)
+        # Metadata can choose another head, which pins other layers and makes other checks.
+        or manifest.model.layout not in (None, wanted.model.layout)
         or not has_same_network(manifest, wanted.model, options, digests)
     ):
         return None

@@ -1,13 +1,13 @@
 """Feeding image files to a network, a batch at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from orchestrator.arrays import Tensors
+from orchestrator.arrays import Tensors, item_of
 from orchestrator.data.preprocessing import InputImage, load_image, normalisation, normalise
 from orchestrator.events import SILENT, Reporter
 from orchestrator.files import replacing
@@ -20,11 +20,12 @@ class Batcher:
     shape: tuple[int, ...]
     dtype: str
     preprocessing: Preprocessing
+    constants: Tensors = field(default_factory=dict)
+    """The other inputs, which are the same for every batch."""
 
     @property
     def size(self) -> Size:
-        height, width = self.shape[2:] if self.preprocessing.axes == "nchw" else self.shape[1:3]
-        return Size(width, height)
+        return self.preprocessing.size_of(self.shape)
 
     def load(self, path: Path) -> InputImage:
         return load_image(path, self.preprocessing, self.shape)
@@ -33,16 +34,19 @@ class Batcher:
         """Whole batches: the last one repeats its images if they run out."""
         for start in range(0, len(paths), self.shape[0]):
             reporter.progress(start / len(paths))
-            pixels = [self.load(path).pixels for path in paths[start : start + self.shape[0]]]
-            batch = normalise(np.resize(np.stack(pixels), self.shape), self.preprocessing)
-            yield {self.name: batch.astype(self.dtype, copy=False)}
+            yield self.feed([self.load(path) for path in paths[start : start + self.shape[0]]])
+
+    def feed(self, images: Sequence[InputImage]) -> Tensors:
+        pixels = np.resize(np.stack([image.pixels for image in images]), self.shape)
+        batch = normalise(pixels, self.preprocessing).astype(self.dtype, copy=False)
+        return {self.name: batch, **self.constants}
 
     def by_image(self, batches: Iterable[Tensors], count: int) -> Iterator[Tensors]:
-        """Split batched outputs by image. An output with no batch axis is repeated for each."""
+        """Split batched outputs by image."""
         size = self.shape[0]
         for number, outputs in enumerate(batches):
             for index in range(min(size, count - number * size)):
-                yield {k: v[index] if v.shape[:1] == (size,) else v for k, v in outputs.items()}
+                yield item_of(outputs, index, size)
 
     def run(
         self, network: Callable[[Tensors], Tensors], paths: Sequence[Path]

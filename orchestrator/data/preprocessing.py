@@ -11,7 +11,7 @@ import numpy as np
 
 from orchestrator.arrays import Array
 from orchestrator.errors import InputError
-from orchestrator.options import Preprocessing
+from orchestrator.options import Preprocessing, Size
 
 MAX_IMAGE_BYTES = 256 << 20
 MAX_PIXELS = 128_000_000
@@ -29,6 +29,7 @@ class InputImage:
     """uint8, in the input's axes and colour order, with no batch axis."""
     placement: tuple[float, float, float, float]
     """Left, top, width and height of the original, as fractions of the network's input."""
+    original: Size
 
 
 def load_image(path: Path, preprocessing: Preprocessing, shape: tuple[int, ...]) -> InputImage:
@@ -37,7 +38,7 @@ def load_image(path: Path, preprocessing: Preprocessing, shape: tuple[int, ...])
         channels, height, width = shape[-3:]
     else:
         height, width, channels = shape[-3:]
-    image = _decode(path, channels)
+    image = read_image(path, channels)
     short, long = sorted(image.shape[:2])
     # Cropping first enlarges the whole image until its short side fills the input.
     if preprocessing.resize == "crop" and long > MAX_CROPPED_ASPECT * short:
@@ -46,9 +47,9 @@ def load_image(path: Path, preprocessing: Preprocessing, shape: tuple[int, ...])
     if channels == 3 and preprocessing.color == "rgb":
         pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
     pixels = pixels.reshape(height, width, channels)
-    return InputImage(
-        pixels.transpose(2, 0, 1) if preprocessing.axes == "nchw" else pixels, placement
-    )
+    if preprocessing.axes == "nchw":
+        pixels = pixels.transpose(2, 0, 1)
+    return InputImage(pixels, placement, Size(image.shape[1], image.shape[0]))
 
 
 def normalisation(preprocessing: Preprocessing) -> tuple[Array, Array]:
@@ -65,7 +66,8 @@ def normalise(pixels: Array, preprocessing: Preprocessing) -> Array:
     return np.ascontiguousarray((pixels.astype(np.float32) - mean) * scale)
 
 
-def _decode(path: Path, channels: int) -> Array:
+def read_image(path: Path, channels: int = 3) -> Array:
+    """As `cv2.imread` gives it: BGR, or grey."""
     if channels not in (1, 3):
         raise InputError(
             f"The model takes {channels} channels, but a picture gives 1 or 3.",
@@ -109,11 +111,13 @@ def _resize(
     if preprocessing.resize == "stretch":
         return cv2.resize(image, (width, height)), (0.0, 0.0, 1.0, 1.0)
     ratios = (width / image.shape[1], height / image.shape[0])
-    is_letterbox = preprocessing.resize == "letterbox"
+    is_letterbox = preprocessing.resize in ("letterbox", "pad")
     zoom = min(ratios) if is_letterbox else max(ratios) / preprocessing.crop_fraction
     new_height, new_width = (max(1, round(side * zoom)) for side in image.shape[:2])
     resized = cv2.resize(image, (new_width, new_height))
     left, top = (width - new_width) // 2, (height - new_height) // 2
+    if preprocessing.resize == "pad":
+        left = top = 0
     pixels: Array
     if is_letterbox:
         pixels = np.full((height, width, *image.shape[2:]), preprocessing.fill, np.uint8)

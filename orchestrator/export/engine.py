@@ -7,7 +7,7 @@ from orchestrator.errors import Blocked, InputError
 from orchestrator.export.folder import Content, FileCopy
 from orchestrator.files import sha256_of
 from orchestrator.heads import head_for
-from orchestrator.heads.base import Head
+from orchestrator.heads.base import Head, Shapes
 from orchestrator.store.manifest import Manifest
 from orchestrator.values import Tensor
 
@@ -56,17 +56,20 @@ class ExportedEngine:
 
     def result(self) -> Tensor | None:
         """The first output that fits the model's head. TensorRT may have reordered them."""
-        shapes = ((tensor, self.item_shape(tensor)) for tensor in self.outputs)
-        return next((t for t, s in shapes if s and min(s) > 0 and self.head.fits(s)), None)
+        names = self.head.select(self.shapes)
+        return next((tensor for tensor in self.outputs if tensor.name in names[:1]), None)
+
+    @property
+    def shapes(self) -> Shapes:
+        """Of the outputs whose shape is fixed."""
+        shapes = {tensor.name: self.item_shape(tensor) for tensor in self.outputs}
+        return {name: shape for name, shape in shapes.items() if -1 not in shape}
 
     def class_labels(self) -> list[str]:
         """The classes' names, else their numbers. Empty if not even their count is known."""
         model = self.manifest.model
         names = list(self.names or model.class_names)
-        count = model.classes
-        if not count and (result := self.result()):
-            count = self.head.class_count(self.item_shape(result))
-        count = count or len(names)
+        count = model.classes or self.head.class_count(self.shapes) or len(names)
         if self.head.has_background_class and names and len(names) == count - 1:
             names.insert(0, "background")
         if names and len(names) != count:

@@ -16,9 +16,9 @@ from orchestrator.errors import Blocked, InputError
 from orchestrator.heads import RAW
 from orchestrator.heads.base import Head
 from orchestrator.options import (
+    Constant,
     Decode,
     Generation,
-    Layout,
     ModelOptions,
     Options,
     Preprocessing,
@@ -114,9 +114,15 @@ class Model(ABC):
     head: Head = RAW
     profile: dict[str, ShapeRange] = field(default_factory=dict)
     """The range of each input that the graph leaves dynamic."""
+    constants: dict[str, Constant] = field(default_factory=dict)
+    """What the inputs beside the images are fed."""
+    names: tuple[str, ...] = ()
+    """The class names that its files hold."""
+    notes: tuple[str, ...] = ()
+    """What was read from its files or assumed, for the user to see."""
 
     @property
-    def layout(self) -> Layout | None:
+    def layout(self) -> str | None:
         """The head's name, as manifests record it."""
         return self.head.layout
 
@@ -152,20 +158,39 @@ class Model(ABC):
     def batcher(self, graph: Graph) -> Batcher:
         """Make the `Batcher` that feeds image files to `graph`, one of this model's graphs."""
         from orchestrator.data.batches import Batcher
+        from orchestrator.data.constants import constant_tensors
 
-        spec, *others = graph.inputs
-        shape = self.profile[spec.name].opt if spec.name in self.profile else spec.shape
-        sides = tuple(side or 0 for side in shape)
+        shapes = {
+            spec.name: self.profile[spec.name].opt
+            if spec.name in self.profile
+            else tuple(side or 0 for side in spec.shape)
+            for spec in graph.inputs
+        }
+        spec, *others = (spec for spec in graph.inputs if spec.name not in self.constants)
+        sides = shapes[spec.name]
         if others or len(sides) != 4 or not all(sides) or not self.preprocessing:
             raise Blocked(
                 f"{self.name} does not take one batch of pictures with a known preprocessing.",
                 "Give --calib a TensorRT cache, and leave out --samples.",
             )
-        return Batcher(spec.name, sides, spec.dtype, self.preprocessing)
+        size = self.preprocessing.size_of(sides)
+        constants = constant_tensors(self.constants, graph.inputs, shapes, size)
+        return Batcher(spec.name, sides, spec.dtype, self.preprocessing, constants)
+
+    def constant_values(self) -> dict[str, list[float]]:
+        """`constants` as numbers, at the usual size."""
+        if not self.constants:
+            return {}
+        from orchestrator.data.constants import resolved
+
+        usual = {name: shapes[1] for name, shapes in self.settings["shape"].items()}
+        image = next((s for name, s in usual.items() if name not in self.constants), ())
+        size = (self.preprocessing or Preprocessing()).size_of((1, 1, 1, *image))
+        return {name: resolved(values, size) for name, values in self.constants.items()}
 
     def class_names(self, options: ModelOptions) -> tuple[str, ...]:
-        """The lines of the `--names` file, if one was given."""
-        return read_names(options.names) if options.names else ()
+        """The lines of the `--names` file, or else the model's own."""
+        return read_names(options.names) if options.names else self.names
 
     def refuse_native_route(self, options: Options) -> None:
         if options.route == "native":

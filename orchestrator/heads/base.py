@@ -1,16 +1,39 @@
 """The interface of a head, and its behaviour for outputs that have no declared meaning."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from orchestrator.arrays import Array, Tensors
 from orchestrator.heads.detections import GroundTruth
 from orchestrator.heads.metrics import Accuracy, OutputPairs, explained_variance, squared
-from orchestrator.heads.tensors import compare_rows, compare_values
-from orchestrator.options import Layout, Precision, Preprocessing, Preset, Size
+from orchestrator.heads.rows import compare_rows
+from orchestrator.heads.tensors import compare_values
+from orchestrator.options import KeypointShape, Precision, Preprocessing, Preset, Size
 from orchestrator.values import Check
+
+Shapes = Mapping[str, Sequence[int]]
+"""Each output's shape for one image, with no batch axis. An unknown length is -1."""
+
+
+@dataclass(frozen=True)
+class DeclaredOutputs:
+    """What is known of an ONNX model's outputs without running it."""
+
+    shapes: Shapes
+    is_reordered: bool = False
+    """Whether the first output comes after a TopK or NMS."""
+    parts: int = 1
+    """How many tensors are concatenated into the first output."""
+    operators: Collection[str] = ()
+    size: Size | None = None
+    classes: int | None = None
+    """The number of class names, from the file or from the user."""
+    keypoints: KeypointShape | None = None
+
+    @property
+    def first(self) -> Sequence[int]:
+        return next(iter(self.shapes.values()))
 
 
 @dataclass(frozen=True)
@@ -22,41 +45,65 @@ class Comparison:
     batches: Sequence[int]
     samples: Sequence[int]
     """How many items of the batch are the user's sample images."""
-    size: Size
+    sizes: Sequence[Size]
     precision: Precision
     reordered: Collection[str]
     """The outputs that come after a TopK or NMS, whose rows may be in any order."""
+    row_groups: Sequence[Sequence[str]] = ()
+    """Outputs whose rows the same TopK or NMS selects, such as boxes, scores and labels."""
     tolerance: float | None = None
     """The user's limit, in place of the precision's."""
 
 
 class Head:
-    """Validates, decodes, compares and scores one layout of a model's first output."""
+    """Validates, decodes, compares and scores one layout of a model's outputs."""
 
-    layout: ClassVar[Layout | None] = None
+    layout: ClassVar[str | None] = None
+    """One of `options.Layout`."""
     presets: ClassVar[dict[Preset, Preprocessing]] = {}
     """The `--preset` names that select this head, each with its preprocessing."""
     is_classifier: ClassVar[bool] = False
     is_detector: ClassVar[bool] = False
     includes_nms: ClassVar[bool] = False
+    """Whether the rows are final: the model has done its own NMS, or needs none."""
     has_background_class: ClassVar[bool] = False
     """Whether class 0 is the background, which labels and names files leave out."""
+    scales_by_input: ClassVar[bool] = False
+    """Whether the model multiplies its boxes by a size that it is fed."""
+    label_form: ClassVar[Literal["box", "polygon", "keypoints"]] = "box"
+    """What follows the class on a line of a label file."""
     fp32_postprocessing: ClassVar[bool] = False
     """Whether an ONNX model's nodes after its last trained layers must stay in FP32."""
-    deepstream_parser: ClassVar[str | None] = None
-    """A function of export/parser/parser.cpp."""
+    deepstream_parser: ClassVar[str] = ""
+    """A function of export/parser/parser.cpp, if it has one."""
     smallest_scale: ClassVar[float] = 1e-4
     """Errors are relative to a tensor's magnitude, or to this if that is smaller."""
+    keypoints: KeypointShape | None = None
 
-    def validate(self, file: Path, name: str, shape: Sequence[int | None], reordered: bool) -> None:
-        """Raise `InputError` if an ONNX file's first output cannot have this layout."""
+    def adapt(self, declared: DeclaredOutputs) -> "Head":
+        """The head for this file, where a family of models is exported in several forms."""
+        return self
+
+    def misfit(self, declared: DeclaredOutputs) -> str | None:
+        """Why an ONNX file's outputs cannot have this layout, as a clause."""
+        found = self.class_count(declared.shapes)
+        if found and declared.classes and found != declared.classes:
+            return f"that would give it {found} classes, but there are {declared.classes} names"
+        return None
 
     def fits(self, shape: Sequence[int]) -> bool:
-        """Whether an engine's output can have this layout. `shape` is static, with no batch."""
+        """Whether an output of this shape, with no batch axis, can be the head's main one."""
         return False
 
-    def class_count(self, shape: Sequence[int]) -> int | None:
-        """The number of classes, if a shape that `fits` reveals it."""
+    def select(self, shapes: Shapes) -> list[str]:
+        """The outputs that it reads, the main one first, or none if they do not fit.
+
+        They are not found by position, since TensorRT may reorder them.
+        """
+        return [name for name, shape in shapes.items() if shape and self.fits(shape)][:1]
+
+    def class_count(self, shapes: Shapes) -> int | None:
+        """The number of classes, if the shapes reveal it."""
         return None
 
     def fields(self, output: Array) -> dict[str, Array]:
@@ -69,19 +116,26 @@ class Head:
     def compare(self, run: Comparison) -> Check:
         """The `accuracy` check of an engine."""
         if not run.reordered:
-            return self.compare_tensors(run.expected, run.actual, run.precision)
-        rows = [{k: v for k, v in each.items() if k in run.reordered} for each in run.expected]
+            return self.compare_tensors(run.expected, run.actual, run.precision, run.tolerance)
         rest = [{k: v for k, v in each.items() if k not in run.reordered} for each in run.expected]
+        rows = compare_rows(
+            run.expected, run.actual, run.batches, run.precision, run.row_groups, run.tolerance
+        )
         # Without the reordered outputs, the first of the rest does not have this head's layout.
-        return _combined(
-            compare_rows(rows, run.actual, run.batches, run.precision),
-            Head().compare_tensors(rest, run.actual, run.precision),
+        return combined(
+            rows, Head().compare_tensors(rest, run.actual, run.precision, run.tolerance)
         )
 
     def compare_tensors(
-        self, expected: Sequence[Tensors], actual: Sequence[Tensors], precision: Precision
+        self,
+        expected: Sequence[Tensors],
+        actual: Sequence[Tensors],
+        precision: Precision,
+        tolerance: float | None = None,
     ) -> Check:
-        return compare_values(expected, actual, precision, self.fields, self.smallest_scale)
+        return compare_values(
+            expected, actual, precision, self.fields, self.smallest_scale, tolerance
+        )
 
     def score(
         self, pairs: OutputPairs, size: Size, truths: Sequence[GroundTruth] | None = None
@@ -95,8 +149,17 @@ class Head:
         return sum(squared(fp32[k] - 1.0 * int8[k]) / (squared(fp32[k]) or 1) for k in fp32)
 
 
-def _combined(first: Check, second: Check) -> Check:
+def combined(first: Check, second: Check) -> Check:
+    """Both must pass. Where their figures share a name, the first's is kept."""
     if "not_run" in (first.status, second.status):
         return first if second.status == "not_run" else second
     reasons = "; ".join(filter(None, (first.reason, second.reason)))
-    return Check.judged(reasons or None, **first.figures, **second.figures)
+    return Check.judged(reasons or None, **(second.figures | first.figures))
+
+
+def format_shapes(shapes: Shapes) -> str:
+    """Such as `'output0' (7x756)`."""
+    return ", ".join(
+        f"{name!r} ({'x'.join(str(n) if n > 0 else '?' for n in shape) or 'one value'})"
+        for name, shape in shapes.items()
+    )

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from orchestrator.arrays import np
-from orchestrator.heads.base import Head
+from orchestrator.arrays import Array, np
+from orchestrator.heads.base import Head, Shapes
 from orchestrator.heads.detections import GroundTruth
 from orchestrator.heads.metrics import Accuracy, OutputPairs, accuracy_of, first_outputs
 from orchestrator.options import Preprocessing, Size
@@ -16,14 +16,23 @@ IMAGENET = Preprocessing(
 
 class ClassesHead(Head):
     layout = "classes"
-    presets = {"imagenet": IMAGENET}
+    presets = {
+        "imagenet": IMAGENET,
+        "yolo-cls": Preprocessing(resize="crop", crop_fraction=1, scale=1 / 255),
+    }
     is_classifier = True
 
     def fits(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) == max(shape)
 
-    def class_count(self, shape: Sequence[int]) -> int:
-        return math.prod(shape)
+    def class_count(self, shapes: Shapes) -> int | None:
+        counts = (math.prod(shapes[name]) for name in self.select(shapes))
+        return next((count for count in counts if count > 0), None)
+
+    def probabilities(self, output: Array) -> Array:
+        """One image's scores, through a softmax unless the model ends in one or in a sigmoid."""
+        scores = output.astype(np.float64).ravel()
+        return scores if ((scores >= 0) & (scores <= 1)).all() else softmax(scores)
 
     def score(
         self, pairs: OutputPairs, size: Size, truths: Sequence[GroundTruth] | None = None
@@ -32,4 +41,6 @@ class ClassesHead(Head):
         return accuracy_of("top-1 agreement with FP32", len(same), 100, 100 * float(np.mean(same)))
 
 
-HEAD = ClassesHead()
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))

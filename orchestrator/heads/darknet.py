@@ -18,13 +18,10 @@ class DarknetHead(DetectorHead):
     def fits(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) % len(COLUMNS) == 0
 
-    def decode(self, output: Array, size: Size) -> Detections:
-        rows = output.reshape(-1, len(COLUMNS))
+    def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
+        rows = outputs[0].reshape(-1, len(COLUMNS))
         boxes = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]])
         return Detections(boxes, rows[:, 4] * rows[:, 6], rows[:, 5].round().astype(int))
 
     def fields(self, output: Array) -> dict[str, Array]:
         return dict(zip(COLUMNS, output.reshape(-1, len(COLUMNS)).T, strict=True))
-
-
-HEAD = DarknetHead()

@@ -1,6 +1,6 @@
 """Boxes as arrays: detections, ground truth, their overlaps and NMS."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.arrays import Array, np
 
@@ -10,18 +10,36 @@ NMS_THRESHOLD = 0.5
 
 @dataclass(frozen=True)
 class Detections:
-    """Parallel arrays for one image."""
+    """Parallel arrays for one image. Places are fractions of the network's input."""
 
     boxes: Array
-    """x1, y1, x2, y2, as fractions of the network's input."""
+    """x1, y1, x2, y2."""
     scores: Array
     classes: Array
+    keypoints: Array | None = None
+    """The x, y and score of each."""
+    corners: Array | None = None
+    """The x and y of an oriented box's four. `boxes` then has the upright box around them."""
+    coefficients: Array | None = None
+    """A mask is where the sum of the prototypes, weighted by these, is positive within its box."""
+    prototypes: Array | None = None
+    """Planes that span the input. All detections share them."""
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def select(self, which: Array | slice) -> "Detections":
-        return Detections(self.boxes[which], self.scores[which], self.classes[which])
+        rows = {k: v for k, v in vars(self).items() if v is not None and k != "prototypes"}
+        return replace(self, **{name: values[which] for name, values in rows.items()})
+
+    def best_first(self) -> "Detections":
+        return self.select(np.argsort(-self.scores, kind="stable"))
+
+    def mask_logits(self) -> Array:
+        """A plane for each detection, at the prototypes' resolution."""
+        assert self.coefficients is not None
+        assert self.prototypes is not None
+        return np.tensordot(self.coefficients, self.prototypes, axes=1)
 
 
 @dataclass(frozen=True)
@@ -37,14 +55,20 @@ class GroundTruth:
     """Such a box is ignored too, along with any number of detections inside it."""
 
 
-def nms(found: Detections, limit: int) -> Detections:
+def boxes_around(centres_and_sizes: Array) -> Array:
+    """x1, y1, x2, y2 from rows of x, y, width, height."""
+    centres, halves = centres_and_sizes[:, :2], centres_and_sizes[:, 2:4] / 2
+    return np.hstack([centres - halves, centres + halves])
+
+
+def nms(found: Detections, iou: float, limit: int) -> Detections:
     """Non-maximum suppression within each class. `found` must be sorted, best first."""
     kept: list[int] = []
     alive = np.ones(len(found), bool)
     for index in range(len(found)):
         if alive[index] and len(kept) < limit:
             kept.append(index)
-            overlapping = overlaps(found.boxes[index : index + 1], found.boxes)[0] > NMS_THRESHOLD
+            overlapping = overlaps(found.boxes[index : index + 1], found.boxes)[0] > iou
             alive &= ~(overlapping & (found.classes == found.classes[index]))
     return found.select(np.array(kept, int))
 

@@ -1,32 +1,48 @@
-"""What all detectors share. A subclass only says how its output holds boxes and scores."""
+"""What all detectors share. A subclass only says how its outputs hold boxes and scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
-from orchestrator.arrays import Array, Tensors, np
+from orchestrator.arrays import Array, Tensors, item_of, np
 from orchestrator.errors import InputError
-from orchestrator.heads.base import Comparison, Head
-from orchestrator.heads.detections import SCORE_THRESHOLD, Detections, GroundTruth, nms, overlaps
+from orchestrator.heads.base import Comparison, Head, combined, format_shapes
+from orchestrator.heads.detections import (
+    NMS_THRESHOLD,
+    SCORE_THRESHOLD,
+    Detections,
+    GroundTruth,
+    nms,
+    overlaps,
+)
 from orchestrator.heads.metrics import (
     Accuracy,
-    Metric,
+    MeanAveragePrecision,
     OutputPairs,
-    accuracy_of,
-    average_precision,
-    first_outputs,
+    finite_like,
     squared,
+    worst_of,
 )
-from orchestrator.heads.tensors import SMALLEST_DETECTOR_SCALE
+from orchestrator.heads.tensors import SMALLEST_DETECTOR_SCALE, TOLERANCES, mismatch
 from orchestrator.options import Precision, Size
 from orchestrator.values import Check
 
-SCORE_TOLERANCES: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.03}
+SCORE_TOLERANCES: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.03, "int8": 0.1}
 UNMATCHED_SHARE = 0.05
 LOWEST_SCORE = 0.01
 MAX_SCORED_DETECTIONS = 100
 DOUBTFUL_SCORE = 0.15
 """Without labels, FP32's detections from here up to the usual threshold are ignored in mAP."""
+CUT_OFF_MARGIN = 2
+"""A row whose score is this many times the last row's is not one that rounding can push out."""
+
+
+class ImageOutputs(NamedTuple):
+    """One image's outputs, with no batch axis."""
+
+    expected: Tensors
+    actual: Tensors
+    size: Size
 
 
 class DetectorHead(Head, ABC):
@@ -34,114 +50,193 @@ class DetectorHead(Head, ABC):
     fp32_postprocessing = True
     smallest_scale = SMALLEST_DETECTOR_SCALE
     min_overlap: ClassVar[float] = 0.8
-    """The IoU at which an engine's box matches the reference's."""
+    """The IoU and `similarity` at which an engine's detection matches the reference's."""
+    similarity_of: ClassVar[str | None] = None
+    """What `similarity` compares, if that is more than upright boxes: `mask`, for example."""
 
     @abstractmethod
-    def decode(self, output: Array, size: Size) -> Detections:
-        """Every row of one image's float32 output, which `fits`, before any threshold or NMS."""
+    def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
+        """Every row, before any threshold or NMS, from one image's `select`ed outputs in FP32."""
 
-    def candidates(self, output: Array, size: Size) -> Detections:
-        if not self.fits(output.shape):
+    def similarity(self, first: Detections, second: Detections) -> Array:
+        """From 0 to 1, for each of `first` with each of `second`."""
+        return overlaps(first.boxes, second.boxes)
+
+    def suppress(self, found: Detections, iou: float, limit: int) -> Detections:
+        return nms(found, iou, limit)
+
+    def candidates(self, outputs: Tensors, size: Size) -> Detections:
+        shapes = {name: tensor.shape for name, tensor in outputs.items()}
+        if not (names := self.select(shapes)):
             raise InputError(
-                f"An output of shape {output.shape} for each picture does not have the "
-                f"{self.layout} layout.",
+                f"The outputs for one image do not have the {self.layout} layout: "
+                f"{format_shapes(shapes)}.",
                 "Correct the model's preset or layout.",
             )
-        return self.decode(output.astype(np.float32), size)
+        return self.decode([outputs[name].astype(np.float32) for name in names], size)
 
     def detect(
-        self, output: Array, size: Size, threshold: float = SCORE_THRESHOLD, limit: int = 300
+        self,
+        outputs: Tensors,
+        size: Size,
+        threshold: float = SCORE_THRESHOLD,
+        iou: float = NMS_THRESHOLD,
+        limit: int = 300,
     ) -> Detections:
         """What an application would report, best first: a threshold, then NMS up to `limit`."""
-        found = self.candidates(output, size)
-        found = found.select(found.scores >= threshold)
-        found = found.select(np.argsort(-found.scores, kind="stable"))
-        return found if self.includes_nms else nms(found, limit)
+        found = self.candidates(outputs, size)
+        found = found.select(found.scores >= threshold).best_first()
+        return found if self.includes_nms else self.suppress(found, iou, limit)
+
+    def require_scores(self, found: Detections) -> None:
+        """Raise if the reference's detections show that the outputs were misread."""
+
+    def compare(self, run: Comparison) -> Check:
+        """Rows that a TopK or NMS selects are compared as detections, not value by value."""
+        if not run.reordered:
+            return super().compare(run)
+        if problem := next(filter(None, map(mismatch, run.expected, run.actual)), None):
+            return Check.judged(problem)
+        if run.precision == "int8":
+            return Check.not_run("the INT8 gate judges its detections")
+        rows = self.compare_detections(run, samples_only=False)
+        if rows.status == "not_run":
+            rows = self._match_best_rows(list(_by_image(run, samples_only=False)), run)
+        rest = [{k: v for k, v in each.items() if k not in run.reordered} for each in run.expected]
+        others = Head().compare_tensors(rest, run.actual, run.precision, run.tolerance)
+        # That the other outputs are right says nothing about the rows.
+        return rows if others.status == "passed" else combined(rows, others)
 
     def compare_detections(self, run: Comparison, *, samples_only: bool = True) -> Check:
         """The `detections` check of an engine."""
-        wanted: list[Array] = []
-        got: list[Array] = []
-        for samples, want, have in zip(run.samples, run.expected, run.actual, strict=True):
-            name = next(iter(want))
-            if name not in have or have[name].size != want[name].size:
-                return Check.judged(f"{name} does not have the reference's size")
-            count = samples or (0 if samples_only else len(want[name]))
-            wanted += list(want[name][:count])
-            got += list(have[name].reshape(want[name].shape)[:count])
-        return self.match(wanted, got, run.size, run.precision)
+        for want, have in zip(run.expected, run.actual, strict=True):
+            for name in want:
+                if name not in have or have[name].size != want[name].size:
+                    return Check.judged(f"{name} does not have the reference's size")
+        images = list(_by_image(run, samples_only=samples_only))
+        return self.match(images, run.precision, run.tolerance)
 
     def match(
-        self, expected: Sequence[Array], actual: Sequence[Array], size: Size, precision: Precision
+        self, images: Sequence[ImageOutputs], precision: Precision, limit: float | None = None
     ) -> Check:
         """Image by image, each side's detections must be among the other side's candidates.
 
         Candidates are searched, not detections, since NMS turns tiny changes into large ones.
         """
-        tolerance = SCORE_TOLERANCES[precision]
+        tolerance = _score_tolerance(precision, limit)
         in_reference, gaps = 0, []
-        for want, have in zip(expected, actual, strict=True):
+        for want, have, size in images:
             wanted, got = (self.detect(o, size, SCORE_THRESHOLD + tolerance) for o in (want, have))
+            self.require_scores(wanted)
             in_reference += len(wanted)
-            gaps += self._score_gaps(wanted, self.candidates(have, size))
-            gaps += self._score_gaps(got, self.candidates(want, size))
+            gaps += self._score_gaps(wanted, self.candidates(have, size), LOWEST_SCORE)
+            gaps += self._score_gaps(got, self.candidates(want, size), LOWEST_SCORE)
         unmatched = sum(not gap <= tolerance for gap in gaps)
         failure = None
         if unmatched > UNMATCHED_SHARE * len(gaps):
+            also = f" and {self.similarity_of}" if self.similarity_of else ""
             failure = (
                 f"{unmatched} of the {len(gaps)} detections of engine and reference have no match "
-                f"of their class in the other, with a score within {tolerance:g}"
+                f"of their class{also} in the other, with a score within {tolerance:g}"
             )
         elif not in_reference:
             return Check.not_run("the reference detects nothing in these pictures")
         return Check.judged(
             failure,
-            pictures=len(expected),
+            pictures=len(images),
             detections=in_reference,
             unmatched=unmatched,
             score_error=max((gap for gap in gaps if gap <= tolerance), default=0.0),
             tolerance=tolerance,
         )
 
+    def _match_best_rows(self, images: Sequence[ImageOutputs], run: Comparison) -> Check:
+        """With nothing to detect, the rows that score clearly above the rest must still agree."""
+        tolerance, gaps = _score_tolerance(run.precision, run.tolerance), []
+        for want, have, size in images:
+            wanted, got = self.candidates(want, size), self.candidates(have, size)
+            cut_off = CUT_OFF_MARGIN * wanted.scores.min(initial=np.inf)
+            best = wanted.select(wanted.scores > cut_off).best_first()
+            gaps += self._score_gaps(best.select(slice(MAX_SCORED_DETECTIONS)), got, 0)
+        matched = sum(gap <= tolerance for gap in gaps)
+        if not gaps:
+            return Check.not_run(
+                "the reference detects nothing; give --samples images with objects"
+            )
+        summary = f"{matched} of the reference's {len(gaps)} best rows match; none is a detection"
+        allowed = max(TOLERANCES[run.precision].wrong_labels * len(gaps), 1)
+        is_wrong = len(gaps) - matched > allowed or not matched
+        return Check.judged(
+            f"only {summary}" if is_wrong else None,
+            summary=summary,
+            rows=len(gaps),
+            matched=matched,
+        )
+
     def score(
         self, pairs: OutputPairs, size: Size, truths: Sequence[GroundTruth] | None = None
     ) -> Accuracy | None:
-        """mAP against `truths`, or else against FP32's own detections."""
-        expected, found = [], []
-        for fp32, int8 in first_outputs(pairs):
-            expected.append(self.detect(fp32, size, LOWEST_SCORE, MAX_SCORED_DETECTIONS))
-            found.append(self.detect(int8, size, LOWEST_SCORE, MAX_SCORED_DETECTIONS))
-        labelled = truths is not None
-        truths = truths or [_as_truth(detections) for detections in expected]
-        before = average_precision(expected, truths, by_frequency=not labelled)
-        after = average_precision(found, truths, by_frequency=not labelled)
-        if before is None or after is None:
-            return None
-        others = {"mAP@0.5:0.95": Metric.of(before.mean(), after.mean())}
-        measure = "mAP@0.5" if labelled else "mAP@0.5 against FP32's detections"
-        return accuracy_of(measure, len(found), before[0], after[0], **others)
+        """mAP against `truths`, or else against FP32's own detections.
+
+        Labels hold only boxes, so masks, keypoints and angles are always scored against FP32's.
+        """
+        boxes = MeanAveragePrecision("", labelled=truths is not None)
+        shapes = MeanAveragePrecision(f"{self.similarity_of} ", labelled=False)
+        for number, (fp32, int8) in enumerate(pairs):
+            before, after = (
+                self.detect(outputs, size, LOWEST_SCORE, limit=MAX_SCORED_DETECTIONS)
+                for outputs in (fp32, finite_like(fp32, int8))
+            )
+            self.require_scores(before)
+            kept = before.select(before.scores >= DOUBTFUL_SCORE)
+            own = GroundTruth(
+                kept.boxes, kept.classes, kept.scores < SCORE_THRESHOLD, np.zeros(len(kept), bool)
+            )
+            truth = own if truths is None else truths[number]
+            boxes.add(truth, *((d, overlaps(d.boxes, truth.boxes)) for d in (before, after)))
+            if self.similarity_of:
+                shapes.add(own, *((d, self.similarity(d, kept)) for d in (before, after)))
+        return worst_of(boxes.accuracy(), shapes.accuracy())
 
     def distortion(self, fp32: Tensors, int8: Tensors, size: Size) -> float:
-        before, after = (self.candidates(o, size) for o in next(first_outputs([(fp32, int8)])))
-        if self.includes_nms:  # NMS has sorted the rows, so only the scores still correspond.
-            return squared(before.scores - after.scores)
-        sides = np.tile(before.boxes[:, 2:] - before.boxes[:, :2], 2).clip(min=1e-6)
-        shifts = np.nan_to_num((after.boxes - before.boxes) / sides).clip(-1, 1)
-        rescored = before.scores - after.scores * (before.classes == after.classes)
-        return squared(rescored) + squared(shifts * before.scores[:, None])
+        before, after = (self.candidates(o, size) for o in (fp32, finite_like(fp32, int8)))
+        if self.includes_nms:  # The rows may have changed places, so only ranks still correspond.
+            moved = squared(np.sort(before.scores) - np.sort(after.scores))
+        else:
+            sides = np.tile(before.boxes[:, 2:] - before.boxes[:, :2], 2).clip(min=1e-6)
+            shifts = np.nan_to_num((after.boxes - before.boxes) / sides).clip(-1, 1)
+            rescored = before.scores - after.scores * (before.classes == after.classes)
+            moved = squared(rescored) + squared(shifts * before.scores[:, None])
+        if self.similarity_of:
+            wanted = self.detect(fp32, size, limit=MAX_SCORED_DETECTIONS)
+            rows = after.best_first().select(slice(3 * MAX_SCORED_DETECTIONS))
+            moved += squared(1 - self.similarity(wanted, rows).max(axis=1, initial=0))
+        return moved
 
-    def _score_gaps(self, found: Detections, rows: Detections) -> list[float]:
+    def _score_gaps(self, found: Detections, rows: Detections, lowest: float) -> list[float]:
         """For each detection, the smallest difference in score to a row of its class and place."""
-        rows = rows.select(rows.scores > LOWEST_SCORE)
+        rows = rows.select(rows.scores > lowest)
         alike = (overlaps(found.boxes, rows.boxes) >= self.min_overlap) & (
             found.classes[:, None] == rows.classes
         )
+        if self.similarity_of:
+            near = alike.any(axis=0)
+            alike[:, near] &= self.similarity(found, rows.select(near)) >= DetectorHead.min_overlap
         gaps = np.where(alike, np.abs(found.scores[:, None] - rows.scores), np.inf)
         return [float(gap) for gap in gaps.min(axis=1, initial=np.inf)]
 
 
-def _as_truth(detections: Detections) -> GroundTruth:
-    kept = detections.select(detections.scores >= DOUBTFUL_SCORE)
-    return GroundTruth(
-        kept.boxes, kept.classes, kept.scores < SCORE_THRESHOLD, np.zeros(len(kept), bool)
-    )
+def _score_tolerance(precision: Precision, limit: float | None) -> float:
+    """A user's limit on the error moves that on scores with it."""
+    usual = SCORE_TOLERANCES[precision]
+    if limit is None or precision == "int8":
+        return usual
+    return min(usual * limit / TOLERANCES[precision].error, SCORE_THRESHOLD)
+
+
+def _by_image(run: Comparison, *, samples_only: bool) -> Iterator[ImageOutputs]:
+    feeds = zip(run.expected, run.actual, run.samples, run.batches, run.sizes, strict=True)
+    for want, have, samples, batch, size in feeds:
+        shaped = {name: have[name].reshape(tensor.shape) for name, tensor in want.items()}
+        for index in range(samples or (0 if samples_only else batch)):
+            yield ImageOutputs(item_of(want, index, batch), item_of(shaped, index, batch), size)

@@ -39,13 +39,29 @@ def accuracy_of(measure: str, images: int, fp32: float, int8: float, **others: M
     return Accuracy(measure=measure, pictures=images, figures=others, **main)
 
 
+def worst_of(*measured: Accuracy | None) -> Accuracy | None:
+    """The one that drops most, or the first of equals. The others become its `figures`."""
+    if not (found := [each for each in measured if each]):
+        return None
+    worst = max(found, key=lambda each: each.drop)
+    figures = {e.measure: Metric.of(e.fp32, e.int8) for e in found if e is not worst}
+    for each in found:
+        figures |= each.figures
+    return worst.model_copy(update={"figures": figures})
+
+
+def finite_like(fp32: Tensors, int8: Tensors) -> Tensors:
+    """The quantised outputs in FP32's order and shapes, with NaN and infinities replaced."""
+    return {
+        name: np.nan_to_num(int8[name], posinf=1e6, neginf=-1e6).reshape(tensor.shape)
+        for name, tensor in fp32.items()
+    }
+
+
 def first_outputs(pairs: OutputPairs) -> Iterator[tuple[Array, Array]]:
     for fp32, int8 in pairs:
         name = next(iter(fp32))
-        yield (
-            fp32[name],
-            np.nan_to_num(int8[name], posinf=1e6, neginf=-1e6).reshape(fp32[name].shape),
-        )
+        yield fp32[name], finite_like({name: fp32[name]}, int8)[name]
 
 
 def squared(values: Array) -> float:
@@ -72,11 +88,49 @@ def explained_variance(pairs: OutputPairs) -> Accuracy | None:
     )
 
 
+class MeanAveragePrecision:
+    """mAP before and after quantisation. It takes an image at a time, and keeps no masks."""
+
+    def __init__(self, prefix: str, *, labelled: bool) -> None:
+        self._prefix, self._labelled = prefix, labelled
+        self._truths: list[GroundTruth] = []
+        self._found: tuple[list[Detections], ...] = ([], [])
+        self._ious: tuple[list[Array], ...] = ([], [])
+
+    def add(self, truth: GroundTruth, *sides: tuple[Detections, Array]) -> None:
+        """FP32's and then INT8's detections, each with their overlaps with `truth`."""
+        self._truths.append(truth)
+        for side, (found, ious) in enumerate(sides):
+            self._found[side].append(Detections(found.boxes, found.scores, found.classes))
+            self._ious[side].append(ious)
+
+    def accuracy(self) -> Accuracy | None:
+        if not self._truths:
+            return None
+        before, after = (
+            average_precision(found, self._truths, ious, by_frequency=not self._labelled)
+            for found, ious in zip(self._found, self._ious, strict=True)
+        )
+        if before is None or after is None:
+            return None
+        others = {f"{self._prefix}mAP@0.5:0.95": Metric.of(before.mean(), after.mean())}
+        against = "" if self._labelled else " against FP32's detections"
+        measure = f"{self._prefix}mAP@0.5{against}"
+        objects = sum(int((~(each.ignored | each.crowd)).sum()) for each in self._truths)
+        accuracy = accuracy_of(measure, len(self._truths), before[0], after[0], **others)
+        return accuracy.model_copy(update={"objects": objects})
+
+
 def average_precision(
-    found: Sequence[Detections], truths: Sequence[GroundTruth], *, by_frequency: bool = False
+    found: Sequence[Detections],
+    truths: Sequence[GroundTruth],
+    ious: Sequence[Array] | None = None,
+    *,
+    by_frequency: bool = False,
 ) -> Array | None:
     """COCO's mAP at each IoU from 0.5 to 0.95, in points. `None` if there is nothing to find.
 
+    `ious` has each image's overlaps, if they are not those of the boxes.
     `by_frequency` weights each class by its count, so that one rare box cannot swing the result.
     """
     wanted = np.concatenate([truth.classes[~(truth.ignored | truth.crowd)] for truth in truths])
@@ -85,7 +139,10 @@ def average_precision(
         return None
     order = np.argsort(-np.concatenate([each.scores for each in found]), kind="stable")
     found_classes = np.concatenate([each.classes for each in found])[order]
-    outcomes = np.hstack([_match(*pair) for pair in zip(found, truths, strict=True)])[:, order]
+    ious = ious or [overlaps(d.boxes, t.boxes) for d, t in zip(found, truths, strict=True)]
+    outcomes = np.hstack([_match(*each) for each in zip(found, truths, ious, strict=True)])[
+        :, order
+    ]
     areas = [
         [_area_under_curve(row, count) for row in outcomes[:, found_classes == kind]]
         for kind, count in zip(classes, counts, strict=True)
@@ -93,11 +150,11 @@ def average_precision(
     return np.asarray(100 * np.average(areas, axis=0, weights=counts if by_frequency else None))
 
 
-def _match(found: Detections, truth: GroundTruth) -> Array:
+def _match(found: Detections, truth: GroundTruth, ious: Array) -> Array:
     """For each threshold and detection, best first: 1 if right, -1 if wrong, 0 if ignored."""
     thresholds = np.linspace(0.5, 0.95, 10)
     outcomes = np.full((len(thresholds), len(found)), -1, np.int8)
-    ious = overlaps(found.boxes, truth.boxes)
+    ious = ious.copy()
     if truth.crowd.any():
         ious[:, truth.crowd] = _shares_inside(found.boxes, truth.boxes[truth.crowd])
     ious[found.classes[:, None] != truth.classes] = 0

@@ -25,8 +25,8 @@ class SsdHead(DetectorHead):
     def fits(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) % ROW_LENGTH == 0
 
-    def decode(self, output: Array, size: Size) -> Detections:
-        rows = output.reshape(-1, ROW_LENGTH)
+    def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
+        rows = outputs[0].reshape(-1, ROW_LENGTH)
         return Detections(rows[:, 3:], rows[:, 2], rows[:, 1].round().astype(int))
 
     def compare(self, run: Comparison) -> Check:
@@ -36,6 +36,3 @@ class SsdHead(DetectorHead):
         if run.precision == "int8":
             return Check.not_run("the INT8 gate judges its detections")
         return self.compare_detections(run, samples_only=False)
-
-
-HEAD = SsdHead()

@@ -1,9 +1,7 @@
-"""Comparing an engine's outputs with the reference's: value by value, or as unordered rows."""
+"""Comparing an engine's outputs with the reference's, value by value."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.arrays import Array, Tensors, np
 from orchestrator.options import Precision
@@ -26,7 +24,6 @@ TOLERANCES: dict[Precision, Tolerance] = {
 }
 
 SMALLEST_DETECTOR_SCALE = 0.05  # Scores are near 0 almost everywhere, where noise is harmless.
-MAX_ROWS_SOUGHT = 1000
 
 Fields = Callable[[Array], dict[str, Array]]
 
@@ -37,9 +34,10 @@ def compare_values(
     precision: Precision,
     fields: Fields,
     smallest_scale: float,
+    limit: float | None = None,
 ) -> Check:
     """Compare position by position. `fields` splits the first output into parts to judge apart."""
-    tolerance = TOLERANCES[precision]
+    tolerance = replace(TOLERANCES[precision], error=limit or TOLERANCES[precision].error)
     errors: dict[str, float] = {}
     wrong_labels: dict[str, float] = {}
     for wanted, got in zip(expected, actual, strict=True):
@@ -90,7 +88,8 @@ def _parts(wanted: Tensors, got: Tensors, fields: Fields) -> Iterator[tuple[str,
         if number == 0 and (parts := fields(want)):
             for field, values in fields(have).items():
                 exact = parts[field].round().astype(int) if field == "class" else parts[field]
-                yield f"{name} ({field})", exact, values
+                if values.size:
+                    yield f"{name} ({field})", exact, values
         elif want.size:
             yield name, want, have
 
@@ -105,54 +104,3 @@ def _error(want: Array, have: Array, precision: Precision, floor: float) -> floa
 
 def _rms(values: Array) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
-
-
-def compare_rows(
-    expected: Sequence[Tensors],
-    actual: Sequence[Tensors],
-    batches: Sequence[int],
-    precision: Precision,
-) -> Check:
-    """Each side's rows must have a match on the other. `batches` has the size of each feed."""
-    found: dict[str, list[bool]] = defaultdict(list)
-    for wanted, got, batch in zip(expected, actual, batches, strict=True):
-        for name, want in wanted.items():
-            if name not in got:
-                return Check.judged(f"{name} is missing")
-            if np.isfinite(want).all() and not np.isfinite(got[name]).all():
-                return Check.judged(f"{name} holds NaN or infinite values")
-            found[name] += _seek(want, got[name], batch, precision)
-    allowed = TOLERANCES[precision].wrong_labels
-    failures = [
-        f"{name} has no match for {matches.count(False)} of {len(matches)} rows, over {allowed:.0%}"
-        for name, matches in found.items()
-        # One unmatched row is always allowed, since its score may lie on a threshold.
-        if matches.count(False) > max(allowed * len(matches), 1)
-    ]
-    matched = sum(map(sum, found.values()))
-    if not failures and not matched:
-        return Check.not_run("the reference gives no rows to compare with")
-    rows = sum(map(len, found.values()))
-    summary = f"{matched} of {rows} rows match, in any order"
-    return Check.judged("; ".join(failures) or None, summary=summary, rows=rows, matched=matched)
-
-
-def _seek(want: Array, have: Array, batch: int, precision: Precision) -> Iterator[bool]:
-    is_batched = want.ndim > 1 and want.shape[:1] == have.shape[:1] == (batch,)
-    left, right = (_filled_rows(tensor, 2 if is_batched else 1) for tensor in (want, have))
-    if not len(left) or not len(right) or left.shape[1] != right.shape[1]:
-        yield from [False] * (len(left) + len(right))
-        return
-    scale = np.sqrt(np.mean(np.square(left), axis=0))
-    scale = scale.clip(min=1 if precision == "fp32" else SMALLEST_DETECTOR_SCALE)
-    reach = scale * TOLERANCES[precision].error if want.dtype.kind == "f" else 0
-    for rows, others in ((left, right), (right, left)):
-        for row in rows[:: math.ceil(len(rows) / MAX_ROWS_SOUGHT)]:
-            yield bool((np.abs(others - row) <= reach).all(axis=1).any())
-
-
-def _filled_rows(tensor: Array, leading_axes: int) -> Array:
-    """The rows, without the all-zero padding, which would outnumber the real ones."""
-    shape = math.prod(tensor.shape[:leading_axes]), math.prod(tensor.shape[leading_axes:])
-    rows: Array = np.nan_to_num(tensor.astype(np.float32)).astype(np.float64).reshape(shape)
-    return rows[rows.any(axis=1)]

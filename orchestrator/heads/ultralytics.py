@@ -1,62 +1,103 @@
-"""What YOLOv5's and YOLOv8's outputs share: a box's centre and size in pixels, then scores."""
+"""(4 + classes, boxes): centre and size in pixels, then a score for each class.
+
+YOLOv8, YOLO11 and their other tasks, which add values after the scores.
+"""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import ClassVar
 
 from orchestrator.arrays import Array, np
 from orchestrator.errors import InputError
-from orchestrator.heads.detections import Detections
+from orchestrator.heads.base import DeclaredOutputs, Shapes, format_shapes
+from orchestrator.heads.detections import Detections, boxes_around
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.options import Preprocessing, Size
 
 LETTERBOX = Preprocessing(resize="letterbox", scale=1 / 255, fill=114)
+_HIGHEST_SCORE = 1.01
 
 
-class UltralyticsHead(DetectorHead):
-    field_axis: ClassVar[int]
+@dataclass(frozen=True)
+class Yolov8Head(DetectorHead):
+    layout = "yolov8"
+    presets = {"yolov8": LETTERBOX}
+    deepstream_parser = "parse_yolov8"
+    field_axis: ClassVar[int] = -2
     """The axis that runs over one box's values, counted from the end. The other runs over boxes."""
-    first_class: ClassVar[int]
+    first_class: ClassVar[int] = 4
     """The position of the first class score among those values."""
+    output_count: ClassVar[int] = 1
 
-    def validate(self, file: Path, name: str, shape: Sequence[int | None], reordered: bool) -> None:
-        remedy = "Check the preset, and that the export includes the box decode."
-        if reordered:
-            problem = "has been through a TopK or NMS"
-            remedy = (
-                "Export it without that step, or declare only `preprocessing` in orchestrate.toml."
-            )
-        elif not shape:  # The file declares none.
-            return
-        elif len(shape) != 3:
-            problem = f"has {len(shape)} dimensions, not 3"
-        else:
-            values, boxes = shape[self.field_axis], shape[-3 - self.field_axis]
-            # A small input can give fewer boxes than there are classes, but not far fewer.
-            if not (values and boxes and values > 10 * boxes):
-                return
-            problem = f"has {values} values for each of {boxes} boxes"
-        raise InputError(
-            f"{file} is not laid out as {self.layout} is: its first output, {name!r}, {problem}.",
-            remedy,
-        )
+    @property
+    def task_values(self) -> int:
+        """How many values end each row: mask coefficients, keypoints or an angle."""
+        return 0
+
+    def misfit(self, declared: DeclaredOutputs) -> str | None:
+        name, shape = next(iter(declared.shapes.items()))
+        first = f"its first output, {format_shapes({name: shape})},"
+        if declared.is_reordered and not self.includes_nms:
+            return f"{first} has been through a TopK or NMS"
+        if not shape:  # The file declares none.
+            return None
+        if len(shape) != 2:
+            return f"{first} has {len(shape) + 1} dimensions, not 3"
+        values, boxes = shape[self.field_axis], shape[-3 - self.field_axis]
+        # A small input can give fewer boxes than there are classes, but not far fewer.
+        is_transposed = not self.includes_nms and values > 10 * boxes > 0
+        if is_transposed or (values > 0 and not self.fits(shape)):
+            return f"{first} has {values} values for each of {max(boxes, 0) or 'its'} boxes"
+        is_segmenter = [len(each) for each in declared.shapes.values()] == [2, 3]
+        if is_segmenter and self.output_count == 1:
+            return "it is a segmenter, whose second output holds the prototypes of its masks"
+        if values > 0 and len(self.select(declared.shapes)) < self.output_count:
+            return "it has no output with the prototypes of masks"
+        return super().misfit(declared)
 
     def fits(self, shape: Sequence[int]) -> bool:
-        return len(shape) == 2 and self.class_count(shape) > 0
+        return len(shape) == 2 and shape[self.field_axis] > self.first_class + self.task_values
 
-    def class_count(self, shape: Sequence[int]) -> int:
-        return shape[self.field_axis] - self.first_class
+    def class_count(self, shapes: Shapes) -> int | None:
+        if not (names := self.select(shapes)):
+            return None
+        return shapes[names[0]][self.field_axis] - self.first_class - self.task_values
 
-    def decode(self, output: Array, size: Size) -> Detections:
-        rows = np.moveaxis(output, self.field_axis, -1)
+    def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
+        rows = np.moveaxis(outputs[0], self.field_axis, -1)
+        end = rows.shape[1] - self.task_values
+        found = self.decode_boxes(rows[:, :end], size)
+        return self.decode_task(found, rows, outputs, size)
+
+    def decode_boxes(self, rows: Array, size: Size) -> Detections:
         scores = self.scores(rows)
-        centres, halves = rows[:, :2] / size, rows[:, 2:4] / size / 2
-        boxes = np.hstack([centres - halves, centres + halves])
+        boxes = boxes_around(rows[:, :4] / (*size, *size))
         return Detections(boxes, scores.max(axis=1), scores.argmax(axis=1))
+
+    def decode_task(
+        self, found: Detections, rows: Array, outputs: Sequence[Array], size: Size
+    ) -> Detections:
+        """Add what the last `task_values` of the rows mean."""
+        return found
 
     def scores(self, rows: Array) -> Array:
         """Each box's score for each class."""
         return rows[:, self.first_class :]
 
+    def require_scores(self, found: Detections) -> None:
+        if (highest := found.scores.max(initial=0)) > _HIGHEST_SCORE:
+            raise InputError(
+                f"Read as {self.layout}, the model gives a score of {highest:.3g}, "
+                "so its outputs have another layout.",
+                "Correct its preset or layout. A pose model, for one, takes --preset yolo-pose.",
+            )
+
     def fields(self, output: Array) -> dict[str, Array]:
-        return dict(zip(("boxes", "scores"), np.split(output, [4], self.field_axis), strict=True))
+        rows = np.moveaxis(output, self.field_axis, -1)
+        end = rows.shape[-1] - self.task_values
+        return {"boxes": rows[..., :4], "scores": rows[..., 4:end]} | self.task_fields(
+            rows[..., end:]
+        )
+
+    def task_fields(self, values: Array) -> dict[str, Array]:
+        return {}

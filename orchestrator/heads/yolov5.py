@@ -1,10 +1,10 @@
-"""(boxes, 5 + classes): centre, size, objectness, then a probability for each class."""
+"""(boxes, 5 + classes): centre and size in pixels, objectness, then each class's probability."""
 
 from orchestrator.arrays import Array, np
-from orchestrator.heads.ultralytics import LETTERBOX, UltralyticsHead
+from orchestrator.heads.ultralytics import LETTERBOX, Yolov8Head
 
 
-class Yolov5Head(UltralyticsHead):
+class Yolov5Head(Yolov8Head):
     layout = "yolov5"
     presets = {"yolov5": LETTERBOX}
     deepstream_parser = "parse_yolov5"
@@ -13,6 +13,3 @@ class Yolov5Head(UltralyticsHead):
 
     def scores(self, rows: Array) -> Array:
         return np.asarray(super().scores(rows) * rows[:, 4:5])
-
-
-HEAD = Yolov5Head()

@@ -61,6 +61,10 @@ class ModelRecord(Record):
     layout: str | None = None
     classes: int | None = Field(None, ge=0, le=MAX_CLASSES)
     class_names: tuple[str, ...] = ()
+    keypoints: tuple[int, int] | None = Field(None, description="Points, and values for each.")
+    constants: dict[str, list[float]] = Field(
+        {}, description="What to feed each input beside the images, for one image."
+    )
 
 
 class Command(Record):

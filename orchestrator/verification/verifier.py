@@ -13,13 +13,15 @@ from orchestrator.errors import BuildFailed, InputError
 from orchestrator.formats.base import Model
 from orchestrator.graph.graph import Graph, TensorSpec
 from orchestrator.graph.reference import Reference
+from orchestrator.graph.selection import row_groups
 from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads.base import Comparison
 from orchestrator.heads.detector import DetectorHead
+from orchestrator.heads.tensors import mismatch
 from orchestrator.job_format import BuilderResult
 from orchestrator.options import Precision
 from orchestrator.values import Check, Tensor
-from orchestrator.verification.feeds import make_feeds
+from orchestrator.verification.feeds import make_feeds, raw_pixel_feeds
 
 GPU_CHECKS = ("deserialised", "bindings", "accuracy", "detections", "latency")
 # Before TensorRT 10, these come out as 32-bit types.
@@ -45,6 +47,8 @@ class Verifier:
         specs = {spec.name: spec for spec in self._graph.outputs}
         self._outputs = [replace(specs[theirs], name=ours) for ours, theirs in self._names.items()]
         self.feeds = make_feeds(model, self._graph.inputs, samples)
+        self._usual = slice(len(self.feeds))
+        self.feeds += raw_pixel_feeds(model, self._graph.inputs)
 
     def write_feeds(self, folder: Path) -> list[Path]:
         paths = [folder / f"feed-{number}.npz" for number in range(len(self.feeds))]
@@ -99,7 +103,32 @@ class Verifier:
         )
 
     def check_accuracy(self, actual: Sequence[Tensors], precision: Precision) -> Check:
-        return self._compare(self._model.head.compare, actual, precision)
+        compare = self._model.head.compare
+        check = self._compare(compare, actual, precision, self._usual)
+        if check.status != "failed" or not self._passes_on_raw_pixels(actual, precision):
+            return check
+        again = self._compare(compare, actual, precision, slice(self._usual.stop, None))
+        warning = (
+            f"On inputs from 0 to 1, {check.reason}. It passed on inputs from 0 to 255. If the "
+            "model does not take those, declare its preprocessing, which the check then uses."
+        )
+        return Check.judged(None, **again.figures, input_range=[0, 255], warnings=[warning])
+
+    def _passes_on_raw_pixels(self, actual: Sequence[Tensors], precision: Precision) -> bool:
+        """Whether a failure can be put down to rounding, on inputs that the model never gets."""
+        start, expected, head = self._usual.stop, self.expected, self._model.head
+        if precision == "fp32" or start == len(self.feeds) or isinstance(expected, str):
+            return False
+        if any(map(mismatch, expected[:start], actual[:start])):
+            return False
+        # Such inputs may saturate another model, so that any engine would pass on them.
+        swapped = {start: expected[-1]}
+        control = [swapped.get(number, outputs) for number, outputs in enumerate(expected)]
+        return (
+            self._compare(head.compare, actual, precision, slice(start, None)).status == "passed"
+            and self._compare(head.compare, control, precision, slice(start, None)).status
+            == "failed"
+        )
 
     def check_detections(self, actual: Sequence[Tensors], precision: Precision) -> Check:
         if precision == "int8":
@@ -108,22 +137,32 @@ class Verifier:
             return Check.not_run("the model declares no detector's output layout")
         if not any(feed.images for feed in self.feeds):
             return Check.not_run("no pictures were given with --samples")
-        return self._compare(head.compare_detections, actual, precision)
+        return self._compare(head.compare_detections, actual, precision, self._usual)
 
     def _compare(
-        self, check: Callable[[Comparison], Check], actual: Sequence[Tensors], precision: Precision
+        self,
+        check: Callable[[Comparison], Check],
+        actual: Sequence[Tensors],
+        precision: Precision,
+        which: slice,
     ) -> Check:
         if isinstance(self.expected, str):
             return Check.not_run(self.expected)
-        reordered = reordered_outputs(self._graph)
+        ours = {theirs: name for name, theirs in self._names.items()}
+        reordered, feeds = reordered_outputs(self._graph), self.feeds[which]
         run = Comparison(
-            self.expected,
-            actual,
-            batches=[feed.batch for feed in self.feeds],
-            samples=[feed.images for feed in self.feeds],
-            size=self.feeds[-1].size(self._model.preprocessing),
+            self.expected[which],
+            actual[which],
+            batches=[feed.batch for feed in feeds],
+            samples=[feed.images for feed in feeds],
+            sizes=[feed.size(self._model.preprocessing) for feed in feeds],
             precision=precision,
-            reordered=[ours for ours, theirs in self._names.items() if theirs in reordered],
+            reordered=[ours[name] for name in reordered if name in ours],
+            row_groups=[
+                [ours[name] for name in group if name in ours]
+                for group in row_groups(self._graph)
+                if reordered.intersection(group)
+            ],
             tolerance=self._tolerance,
         )
         return check(run)
@@ -161,8 +200,9 @@ def check_placement(result: BuilderResult, graph: Graph | None, core: int | None
 def accuracy_warnings(checks: dict[str, Check]) -> list[str]:
     """For an engine that was run: say so if there was nothing to compare it with."""
     accuracy = checks["accuracy"]
-    is_unchecked = accuracy.status == "not_run"
-    return [f"Its accuracy was not checked: {accuracy.reason}"] if is_unchecked else []
+    if accuracy.status == "not_run":
+        return [f"Its accuracy was not checked: {accuracy.reason}"]
+    return list(accuracy.figures.get("warnings", ()))
 
 
 def require_passed(checks: dict[str, Check], precision: Precision) -> None:

@@ -76,7 +76,7 @@ def test_folders_may_hold_strays(tmp_path):
     ],
 )
 def test_each_layout_gives_the_same_detection(layout, output):
-    found = head_for(layout).detect(np.array(output), Size(100, 50))
+    found = head_for(layout).detect({"y": np.array(output)}, Size(100, 50))
     np.testing.assert_allclose(found.boxes, [[0.1, 0.2, 0.3, 0.6]], atol=1e-6)
     assert (found.classes.tolist(), found.scores.tolist()) == ([1], [pytest.approx(0.45)])
 

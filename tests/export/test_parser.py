@@ -83,7 +83,7 @@ def random_output(layout):
 @pytest.mark.parametrize("layout", DETECTOR_LAYOUTS)
 def test_it_gives_the_boxes_that_engines_are_verified_by(call_parser, layout):
     output = random_output(layout)
-    found = head_for(layout).candidates(output, SIZE)
+    found = head_for(layout).candidates({"y": output}, SIZE)
     boxes = found.boxes.clip(0, 1) * (*SIZE, *SIZE)
     kept = (found.scores >= THRESHOLDS[found.classes]) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     assert 100 < kept.sum() < ROWS

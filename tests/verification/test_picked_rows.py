@@ -9,7 +9,7 @@ from orchestrator.graph.passes.fp16 import to_fp16
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads import head_for
-from orchestrator.heads.tensors import compare_rows
+from orchestrator.heads.rows import compare_rows
 from orchestrator.options import Options
 from orchestrator.verification.verifier import Verifier
 from tests.support.onnx_models import append_best_rows, write_onnx, write_yolov8
@@ -53,7 +53,7 @@ def test_fp16_passes_and_wrong_boxes_do_not(detector):
     ],
 )
 def test_rows_may_move_but_not_change(expected, actual, status):
-    assert compare_rows([{"y": expected}], [{"y": actual}], [1], "fp16").status == status
+    assert compare_rows([{"y": expected}], [{"y": actual}], [1], "fp16", [["y"]]).status == status
 
 
 def test_other_outputs_keep_their_order(tmp_path):

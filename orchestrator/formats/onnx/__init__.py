@@ -5,6 +5,6 @@ from orchestrator.formats.base import Format
 FORMAT = Format(
     "onnx",
     default_generation="trt10",
-    options=["layout", "preprocessing", "preset", "shape"],
+    options=["constant", "keypoints", "layout", "preprocessing", "preset", "shape"],
     suffix=".onnx",
 )

@@ -1,4 +1,4 @@
-"""Loading an ONNX model, with input shapes from the file, `--shape`, `--batch` and `--size`."""
+"""Loading an ONNX model: its graph, its shapes, and what its inputs and outputs mean."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, Route
-from orchestrator.heads import RAW, head_for, head_of_preset
 from orchestrator.options import ModelOptions, Options
 
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ class OnnxModel(Model):
     format = "onnx"
 
     source: Graph
+    classes: int | None = None
 
     @property
     def is_quantised(self) -> bool:
@@ -55,10 +55,19 @@ class OnnxModel(Model):
         return replace(self, files=copies, source=with_external_data(self.source, copies))
 
     def describe(self) -> dict[str, Any]:
-        return {"opset": self.source.opset, "nodes": len(self.source.proto.graph.node)}
+        facts = {
+            "opset": self.source.opset,
+            "nodes": len(self.source.proto.graph.node),
+            "layout": self.layout,
+            "classes": self.classes,
+        }
+        return {name: value for name, value in facts.items() if value is not None}
 
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
+    from orchestrator.data.constants import choose_constants
+    from orchestrator.formats.onnx import meaning
+    from orchestrator.formats.onnx.metadata import read_metadata
     from orchestrator.formats.onnx.shapes import apply_shapes
     from orchestrator.graph.reading import read_onnx
     from orchestrator.graph.topology import reordered_outputs
@@ -67,37 +76,57 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         raise InputError(f"{path} holds its own weights.", "Leave out --weights.")
     files = InputFiles()
     graph = read_onnx(path, files.add)
-    head, preset = RAW, None
-    if options.preset:
-        head = head_of_preset(options.preset)
-        preset = head.presets[options.preset]
-    preprocessing = options.preprocessing or preset
-    if preset and options.preprocessing:
-        preprocessing = preset.model_copy(
-            update=options.preprocessing.model_dump(exclude_unset=True)
-        )
-    channels_last = preprocessing is not None and preprocessing.axes == "nhwc"
-    shaped = apply_shapes(graph, options, channels_last=channels_last)
-    ranges = shaped.ranges
-    if preprocessing and [len(shapes.opt) for shapes in ranges.values()] != [4]:
+    is_reordered = graph.outputs[0].name in reordered_outputs(graph)
+    metadata, image = read_metadata(graph, is_reordered=is_reordered), meaning.image_input(graph)
+    preprocessing = meaning.choose_preprocessing(graph, options, metadata)
+    if preprocessing and not image:
         raise InputError(
-            f"{path} does not take one batch of pictures, so it cannot have preprocessing.",
+            f"{path} does not take a batch of pictures, so it cannot have preprocessing.",
             "Leave out the preset and the preprocessing.",
         )
-    head = head_for(options.layout or head.layout)
-    if head is not RAW:
-        first = graph.outputs[0]
-        head.validate(path, first.name, first.shape, first.name in reordered_outputs(graph))
+    channels_last = preprocessing is not None and preprocessing.axes == "nhwc"
+    sized = options
+    if (
+        image
+        and metadata.size
+        and not options.size
+        and not options.shape
+        and None in image.shape[2:]
+    ):
+        sized = options.model_copy(update={"size": metadata.size})
+    shaped = apply_shapes(graph, sized, channels_last=channels_last)
+    ranges = shaped.ranges
+    size = None
+    if image and preprocessing and len({preprocessing.size_of(s) for s in ranges[image.name]}) == 1:
+        size = preprocessing.size_of(ranges[image.name].opt)
+    declared = meaning.declared_outputs(shaped.graph, size, options, metadata, is_reordered)
+    chosen = meaning.choose_head(path, declared, options, metadata)
+    constants = choose_constants(
+        graph.inputs, options.constant, image.name if image and preprocessing else None
+    )
+    meaning.require_network_size(chosen.head, options.constant)
+    fed = [f"{key} is fed {', '.join(map(_written, values))}" for key, values in constants.items()]
+    settings: dict[str, Any] = {"shape": {n: list(map(list, ends)) for n, ends in ranges.items()}}
+    if options.constant:
+        settings["constant"] = {key: list(values) for key, values in options.constant.items()}
     return OnnxModel(
         name=name or path.stem,
         files=files,
         engine=EngineFileName(name or path.stem),
-        settings={"shape": {n: [list(shape) for shape in shapes] for n, shapes in ranges.items()}},
+        settings=settings,
         preprocessing=preprocessing,
-        head=head,
+        head=chosen.head,
         profile=shaped.profile,
+        constants=constants,
+        names=chosen.names,
+        notes=tuple(filter(None, (chosen.note, *fed))),
         source=shaped.graph,
+        classes=chosen.classes,
     )
+
+
+def _written(value: float | str) -> str:
+    return f"the network's {value}" if isinstance(value, str) else f"{value:g}"
 
 
 def find(name: str, folders: Sequence[Path], options: ModelOptions) -> list[Model]:

@@ -113,7 +113,7 @@ def test_trained_weights_give_darknets_detections_on_photographs(name):
     for photograph, known in case["images"].items():
         picture = load_image(DATA / "images" / photograph, model.preprocessing, (3, *size[::-1]))
         rows = rows_of(model.reference(), [normalise(picture.pixels, model.preprocessing)])
-        found = head_for("darknet").detect(rows[0], size)
+        found = head_for("darknet").detect({"y": rows[0]}, size)
         assert list(found.classes) == [row["class_id"] for row in known["darknet"]]
         assert found.scores == pytest.approx([row["score"] for row in known["darknet"]], abs=1e-3)
 
