@@ -1,4 +1,4 @@
-"""Reading boxes from darknet or COCO labels, and placing them on the network's input."""
+"""Reading darknet, Ultralytics or COCO labels as boxes on the network's input."""
 
 import json
 import math
@@ -10,16 +10,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orchestrator.data.batches import Batcher
-from orchestrator.data.files import label_files, read_names
+from orchestrator.data.categories import Category, ModelClasses, match_categories
+from orchestrator.data.files import label_files
 from orchestrator.errors import InputError
 from orchestrator.heads.base import Head
 from orchestrator.heads.detections import GroundTruth
-from orchestrator.options import Options
 from orchestrator.text import read_text
 
 MAX_COCO_BYTES = 1 << 30
 _MAX_CLASS = 1_000_000
 _MAX_FRACTION = 1.5  # Labelling tools let a box overhang its image a little.
+_BOX = "`class x y width height`, with the box's centre and sides from 0 to 1"
+_LINES = {
+    "box": f"{_BOX}, or a polygon as `class x1 y1 x2 y2 x3 y3 ...`",
+    "polygon": "`class x1 y1 x2 y2 x3 y3 ...`, with three or more corners from 0 to 1",
+    "keypoints": f"{_BOX}, and then two or three numbers for each keypoint",
+}
 
 Row = tuple[float, ...]
 """Class, x1, y1, x2, y2 as fractions of the image, and whether it is a crowd."""
@@ -27,23 +33,22 @@ Label = TypeVar("Label")
 
 
 def read_labels(
-    options: Options, head: Head, images: Sequence[Path], batcher: Batcher
-) -> dict[Path, GroundTruth]:
-    """The boxes of each image that the labels mention."""
-    if not (source := options.labels):
-        return {}
+    source: Path, head: Head, classes: ModelClasses, images: Sequence[Path], batcher: Batcher
+) -> tuple[dict[Path, GroundTruth], list[str]]:
+    """The boxes of each image that the labels mention, and warnings."""
+    warnings: list[str] = []
     if source.is_dir():
         find_file = _finder({path.relative_to(source): path for path in label_files(source)})
-        files = map(find_file, images)
-        first_class = int(head.has_background_class)
-        tables = [_darknet_rows(file, first_class) if file else None for file in files]
+        tables = [_darknet_rows(file, head) if file else None for file in map(find_file, images)]
     else:
-        tables = list(map(_finder(_read_coco(source, head, options.names)), images))
-    return {
+        by_file, warnings = _read_coco(source, head, classes)
+        tables = list(map(_finder(by_file), images))
+    truths = {
         image: _place(rows, batcher.load(image).placement)
         for image, rows in zip(images, tables, strict=True)
         if rows is not None
     }
+    return truths, [f"{source}: {warning}" for warning in warnings]
 
 
 def _finder(entries: dict[Any, Label]) -> Callable[[Path], Label | None]:
@@ -61,34 +66,52 @@ def _finder(entries: dict[Any, Label]) -> Callable[[Path], Label | None]:
     return find
 
 
-def _darknet_rows(path: Path, first_class: int) -> list[Row]:
+def _darknet_rows(path: Path, head: Head) -> list[Row]:
     rows: list[Row] = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (fields := line.partition("#")[0].split()):
             continue
         try:
-            kind, x, y, width, height = map(float, fields)
+            kind, *values = map(float, fields)
+            if not (kind.is_integer() and 0 <= kind <= _MAX_CLASS):
+                raise ValueError("not a class")
+            corners = _enclosing_box(values, has_keypoints=head.label_form == "keypoints")
         except ValueError:
-            kind = x = y = width = height = math.nan
-        is_box = all(0 <= value <= _MAX_FRACTION for value in (abs(x), abs(y), width, height))
-        if not (is_box and kind.is_integer() and 0 <= kind <= _MAX_CLASS):
             raise InputError(
-                f"{path}:{number} is not a darknet label.",
-                "Write `class x y width height`, with the box's centre and sides from 0 to 1.",
-            )
-        corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        rows.append((kind + first_class, *corners, False))
+                f"{path}:{number} is not a darknet label.", f"Write {_LINES[head.label_form]}."
+            ) from None
+        rows.append((kind + head.has_background_class, *corners, False))
     return rows
 
 
-def _read_coco(path: Path, head: Head, names: Path | None) -> dict[Any, list[Row]]:
+def _enclosing_box(values: list[float], *, has_keypoints: bool) -> tuple[float, ...]:
+    """x1, y1, x2, y2 from the numbers after a line's class. Raises `ValueError`."""
+    if has_keypoints:
+        values, keypoints = values[:4], values[4:]
+        if len(keypoints) % 2 and len(keypoints) % 3:
+            raise ValueError("not keypoints")
+    if not all(abs(value) <= _MAX_FRACTION for value in values):
+        raise ValueError("not fractions")
+    if len(values) == 4 and min(values[2:]) >= 0:
+        x, y, width, height = values
+        return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    if len(values) < 6 or len(values) % 2:
+        raise ValueError("neither a box nor a polygon")
+    xs, ys = values[::2], values[1::2]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def _read_coco(
+    path: Path, head: Head, classes: ModelClasses
+) -> tuple[dict[Any, list[Row]], list[str]]:
     try:
         document = json.loads(read_text(path, MAX_COCO_BYTES))
-        classes = _coco_classes(document["categories"], head, names)
+        categories = document["categories"]
         images = {image["id"]: image for image in document["images"]}
+        kinds, warnings = _coco_classes(categories, document["annotations"], head, classes)
         rows: dict[Any, list[Row]] = {identifier: [] for identifier in images}
         for number, annotation in enumerate(document["annotations"]):
-            for key, known in (("image_id", images), ("category_id", classes)):
+            for key, known in (("image_id", images), ("category_id", kinds)):
                 if annotation[key] not in known:
                     raise ValueError(f"annotations[{number}] has an unknown {key}")
             image = images[annotation["image_id"]]
@@ -97,10 +120,10 @@ def _read_coco(path: Path, head: Head, names: Path | None) -> dict[Any, list[Row
             ys = [y / float(image["height"]) for y in (top, top + height)]
             if not all(map(math.isfinite, xs + ys)):
                 raise ValueError(f"annotations[{number}] has a bbox that is not finite")
-            kind = classes[annotation["category_id"]]
             is_crowd = bool(int(annotation.get("iscrowd") or 0))
-            rows[image["id"]].append((kind, xs[0], ys[0], xs[1], ys[1], is_crowd))
-        return {
+            if (kind := kinds[annotation["category_id"]]) is not None:
+                rows[image["id"]].append((kind, xs[0], ys[0], xs[1], ys[1], is_crowd))
+        by_file = {
             PurePosixPath(image["file_name"].replace("\\", "/")): rows[identifier]
             for identifier, image in images.items()
         }
@@ -117,20 +140,16 @@ def _read_coco(path: Path, head: Head, names: Path | None) -> dict[Any, list[Row
             f"{path} is not a COCO annotation file: {cause}.",
             "Give --labels a COCO .json file, or a folder of darknet .txt files.",
         ) from e
+    return by_file, warnings
 
 
 def _coco_classes(
-    categories: list[dict[str, Any]], head: Head, names: Path | None
-) -> dict[int, int]:
-    """Map categories to classes: by id if class 0 is the background, else by name or by order."""
+    categories: list[Category], annotations: list[Any], head: Head, classes: ModelClasses
+) -> tuple[dict[Any, int | None], list[str]]:
+    """Where class 0 is the background, the model was trained with the ids as its classes."""
     if head.has_background_class:
-        return {category["id"]: int(category["id"]) for category in categories}
-    known = read_names(names) if names else ()
-    if all(category.get("name") in known for category in categories):
-        return {category["id"]: known.index(category["name"]) for category in categories}
-    return {
-        key: index for index, key in enumerate(sorted((each["id"] for each in categories), key=int))
-    }
+        return {category["id"]: int(category["id"]) for category in categories}, []
+    return match_categories(categories, {each["category_id"] for each in annotations}, classes)
 
 
 def _place(rows: list[Row], placement: tuple[float, float, float, float]) -> GroundTruth:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from orchestrator.arrays import Tensors
 from orchestrator.data.batches import Batcher
+from orchestrator.data.categories import ModelClasses
 from orchestrator.data.files import list_images, samples_of
 from orchestrator.data.labels import read_labels
 from orchestrator.errors import Blocked, InputError
@@ -75,7 +76,12 @@ def read_dataset(
     calibration, tuning, validation, shared = _split(options, batcher, digest, warnings, reporter)
     # Labels are found by file name, so they must not be applied to another folder's images.
     described = [*validation, *(tuning if shared else ())]
-    truths = read_labels(options, model.head, described, batcher)
+    truths: dict[Path, GroundTruth] = {}
+    if options.labels:
+        classes = _classes_of(model, reference, options)
+        truths, doubts = read_labels(options.labels, model.head, classes, described, batcher)
+        _require_known_classes(truths, model, classes, options.labels)
+        warnings += doubts
     if options.labels and (unlabelled := [path for path in validation if path not in truths]):
         if len(unlabelled) == len(validation):
             raise InputError(
@@ -94,14 +100,44 @@ def read_dataset(
     return data
 
 
+def _classes_of(model: Model, reference: Graph, options: Options) -> ModelClasses:
+    head, names = model.head, model.class_names(options)
+    count = model.describe().get("classes")
+    if not count and not head.has_background_class:
+        shape = [side or 0 for side in reference.outputs[0].shape[1:]]
+        count = len(names) or (head.class_count(shape) if head.fits(shape) else None)
+    return ModelClasses(names, count)
+
+
+def _require_known_classes(
+    truths: dict[Path, GroundTruth], model: Model, classes: ModelClasses, labels: Path
+) -> None:
+    """A class that the model cannot find scores 0 in FP32 too, which shrinks every drop."""
+    if not classes.count:
+        return
+    last = classes.count - 1 + model.head.has_background_class
+    for image, truth in truths.items():
+        if (highest := truth.classes.max(initial=0)) > last:
+            shift = model.head.has_background_class and labels.is_dir()
+            raise InputError(
+                f"{labels} gives {image.name} an object of class {highest - shift}, but the last "
+                f"class of {model.name} is {last - shift}.",
+                "Check that the labels are this model's. Label files number classes from 0, and "
+                "COCO categories are matched to --names.",
+            )
+
+
 def _require_fitting_labels(data: Dataset, reference: Graph, labels: Path) -> None:
     """With the wrong labels even FP32 scores near 0, so any engine would pass the gate."""
-    images = data.validation[:_IMAGES_TO_TRY_LABELS]
+    with_objects = [path for path in data.validation if not data.truths[path].crowd.all()]
+    if not (images := with_objects[:_IMAGES_TO_TRY_LABELS]):
+        return
     outputs = list(data.batcher.run(Reference(reference), images))
     if (accuracy := data.accuracy(images, outputs, outputs)) and accuracy.fp32 < MIN_FP32_MAP:
         raise InputError(
             f"The FP32 model scores only {accuracy.fp32:.1f} mAP@0.5 against {labels}.",
-            "Check that the labels go with these pictures, and how they number the classes.",
+            "Check that the labels go with these pictures, and how they number the classes. "
+            "COCO categories are matched to --names.",
         )
 
 
