@@ -10,7 +10,7 @@ from builders.adapters import Adapter
 from builders.cuda import Buffer, Gpu
 from builders.errors import JobError
 from builders.report import OUT, Report, write_atomically
-from builders.tensors import Binding
+from builders.tensors import Arrays, Binding, load_tensors
 
 CACHE = OUT / "calibration.cache"
 
@@ -36,21 +36,27 @@ class CalibrationSession:
         if not hasattr(adapter.trt, "IInt8EntropyCalibrator2"):
             raise adapter.lacks("entropy calibration 2, which came with 5.1")
         self._report = report
-        self._buffer = Buffer(gpu)
+        self._buffers = {tensor.name: Buffer(gpu) for tensor in inputs}
         self._failure: Optional[Exception] = None
         self.cache: Optional[bytes] = None
-        self._batches: Iterator[np.ndarray] = iter(())
+        self._batches: Iterator[Arrays] = iter(())
         if spec.get("cache"):
             self.cache = restamp(Path(spec["cache"]).read_bytes(), adapter.version)
         else:
             pixels = np.load(spec["pixels"], mmap_mode="r")
-            self._batches = self._read(pixels, spec, _input_for(pixels, inputs))
+            given = load_tensors(spec["constants"]) if spec.get("constants") else {}
+            constants = {t.name: _fitted(given[t.name], t) for t in inputs if t.name in given}
+            image = _input_for(pixels, [t for t in inputs if t.name not in constants])
+            self._batches = (
+                {image.name: batch, **constants} for batch in self._read(pixels, spec, image)
+            )
         self.calibrator = _calibrator(adapter.trt, self)
 
-    def next_batch(self) -> Optional[List[int]]:
+    def next_batch(self, names: List[str]) -> Optional[List[int]]:
+        """The address of each input, in the order of `names`."""
         try:
             batch = next(self._batches, None)
-            return None if batch is None else [self._buffer.write(batch)]
+            return None if batch is None else [self._buffers[n].write(batch[n]) for n in names]
         except Exception as error:
             # TensorRT would swallow it, and go on with the images that it had so far.
             self._failure = error
@@ -65,7 +71,8 @@ class CalibrationSession:
     def finish(self) -> None:
         if self._failure:
             raise self._failure
-        self._buffer.release()
+        for buffer in self._buffers.values():
+            buffer.release()
 
     def _read(
         self, pixels: np.ndarray, spec: Dict[str, Any], tensor: Binding
@@ -80,9 +87,25 @@ class CalibrationSession:
         self._report.announce("building")
 
 
+def _fitted(constant: np.ndarray, tensor: Binding) -> np.ndarray:
+    """In the network's own type, since parsers before TensorRT 10 turn int64 into int32."""
+    if constant.ndim and tensor.shape:
+        constant = constant[
+            : tensor.shape[0]
+        ]  # An implicit batch is calibrated an image at a time.
+    if constant.size != np.prod(tensor.shape):
+        raise JobError(
+            f"The constant for {tensor.name} is {list(constant.shape)}, "
+            f"but that input takes {list(tensor.shape)}."
+        )
+    return constant.astype(tensor.numpy_dtype())
+
+
 def _input_for(pixels: np.ndarray, inputs: List[Binding]) -> Binding:
+    """The image input: the only one of `inputs`, which are those that have no constant."""
     if len(inputs) != 1:
-        raise JobError(f"Pictures can calibrate one input, and the model has {len(inputs)}.")
+        names = ", ".join(tensor.name for tensor in inputs) or "none"
+        raise JobError(f"Pictures can calibrate one input, but those with no constant are {names}.")
     if not len(pixels):
         raise JobError("There are no pictures to calibrate with.")
     tensor = inputs[0]
@@ -104,7 +127,7 @@ def _calibrator(trt: Any, calibration: CalibrationSession) -> Any:
             return 1
 
         def get_batch(self, names: List[str]) -> Optional[List[int]]:
-            return calibration.next_batch()
+            return calibration.next_batch(names)
 
         def read_calibration_cache(self) -> Optional[bytes]:
             return calibration.cache

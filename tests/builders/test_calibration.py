@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from builders.calibration import restamp
-from tests.builders.jobs import Job, classifier
+from tests.builders.jobs import Job, classifier, make_model, node, random
 
 
 def int8_job(folder, version, shape=(3, 8, 8), **settings):
@@ -58,6 +59,39 @@ def test_the_cache_outlives_a_failed_build_and_serves_another_release(tmp_path):
     assert result["warnings"] == [
         "Some tensors have no INT8 scale, so their layers use a wider type."
     ]
+
+
+def sized_job(folder, version, sizes):
+    """The model's first input is the images' size, and `sizes` is the constant for it."""
+    job = int8_job(folder, version)
+    nodes = [
+        node("Conv", ["input", "w"], "features", kernel_shape=[1, 1]),
+        node("Cast", ["sizes"], "sides", to=TensorProto.FLOAT),
+    ]
+    inputs = {"sizes": (TensorProto.INT64, [2, 2]), "input": [2, 3, 8, 8]}
+    outputs = {"features": [2, 4, 8, 8], "sides": [2, 2]}
+    job.use(make_model(nodes, inputs, outputs, {"w": random(4, 3, 1, 1)}, opset=11))
+    if sizes:
+        np.savez(job.folder / "in" / "constants.npz", sizes=np.array(sizes, np.int64))
+        job.spec["calibration"]["constants"] = "in/constants.npz"
+    return job
+
+
+@pytest.mark.parametrize(("version", "dtype"), [("8.5.2.2", "int32"), ("10.3.0", "int64")])
+def test_further_inputs_get_their_constants_in_the_networks_type(tmp_path, version, dtype):
+    job = sized_job(tmp_path, version, [[30, 50], [30, 50]])
+    assert job.succeed()["tensors"][0]["dtype"] == dtype
+    # The double records the mean of the inputs' means.
+    expected = [(40 + pixels) / 2 for pixels in (0.5, 2.5, 2)]
+    assert job.last_build()["calibration_batches"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [(None, "no constant are sizes, input."), ([[30, 50]], "[1, 2], but that input takes [2, 2].")],
+)
+def test_a_missing_or_misshapen_constant_is_refused(tmp_path, sizes, message):
+    assert sized_job(tmp_path, "8.5.2.2", sizes).fail("configuring").endswith(message)
 
 
 def test_only_the_headers_number_changes():
