@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from orchestrator.graph.graph import Graph
 from orchestrator.graph.topology import Topology, label_of
-from orchestrator.heads.metrics import Accuracy
+from orchestrator.quantisation.gate import GateResult
 from orchestrator.values import Check, Record
 
 CalibrationSource = Literal["tensorrt", "host", "cache"]
@@ -24,14 +24,7 @@ class CalibrationRecord(Record):
     """Whether the scales were already stored, so that this build did not calibrate."""
 
 
-class Int8Report(Record):
-    status: Literal["passed", "failed", "not_run"]
-    reason: str | None = None
-    """Why the gate did not run."""
-    judged_on: Literal["engine", "onnxruntime"] | None = None
-    """`onnxruntime` ran the Q/DQ graph in place of an engine that could not be run."""
-    accuracy: Accuracy | None = None
-    max_drop: float
+class Int8Report(GateResult):
     builds: int
     calibration: CalibrationRecord
     fp16_layers: tuple[str, ...] = ()
@@ -74,9 +67,8 @@ class Int8Report(Record):
     def as_check(self) -> Check:
         """The report as a manifest stores it."""
         figures = self.model_dump(mode="json", exclude={"status", "reason"})
-        return Check(
-            status=self.status, reason=self.reason, figures={"summary": self.summary, **figures}
-        )
+        texts = {"summary": self.summary, "warnings": self.warnings}
+        return Check(status=self.status, reason=self.reason, figures=texts | figures)
 
 
 def count_convolutions(layers: Sequence[Any] | None, graph: Graph | None) -> dict[str, Any]:

@@ -18,10 +18,12 @@ from orchestrator.job_format import BuilderResult, BuildSpec, CalibrationInput
 from orchestrator.options import Options
 from orchestrator.quantisation.calibration import (
     Calibration,
+    Scales,
     format_cache,
     read_cache,
 )
 from orchestrator.quantisation.dataset import read_dataset
+from orchestrator.quantisation.gate import NO_IMAGES, NO_OBJECTS, NO_OUTPUTS, small_set_warnings
 from orchestrator.quantisation.layers import (
     find_layers,
     head_layers,
@@ -102,6 +104,7 @@ class Int8Attempts(Attempts):
         with self._inputs.log.stage("verifying"):
             report = self.judge(self._last, out, outputs, result.layers)
         if report.status != "failed":
+            self._inputs.log.warn(*report.warnings)
             return Accepted({"int8": report.as_check()}, report.calibration.model_dump())
         with self._inputs.log.stage("preparing INT8"):
             self._last = self.retry(self._last, report)
@@ -117,6 +120,7 @@ class Int8Attempts(Attempts):
         report = earlier.model_copy(update=self._verdict(None, outputs))
         if report.status == "failed":  # A build may yet pass, by pinning more layers.
             raise NotReusable(report.summary)
+        self._inputs.log.warn(*report.warnings)
         return {"int8": report.as_check()}
 
     def retry(self, attempt: Int8Attempt, report: Int8Report) -> Int8Attempt:
@@ -126,6 +130,8 @@ class Int8Attempts(Attempts):
             if len(pinned) > len(attempt.fp16_layers):
                 self._reporter.note(f"{report.summary} Building again with {len(pinned)} in FP16.")
                 return self._attempt(attempt.number + 1, pinned)
+        if report.accuracy:  # On a small set, the failure may be chance.
+            self._inputs.log.warn(*small_set_warnings(report.accuracy, self._budget))
         advice = "" if self._built else " With --route onnx, sensitive layers are kept in FP16."
         raise BuildFailed(
             f"INT8 loses more accuracy than --max-drop allows. {report.summary}",
@@ -184,15 +190,31 @@ class Int8Attempts(Attempts):
             # Earlier versions have no way to say that a precision is only preferred.
             if self._tensorrt.at_least(8, 2) and not self._inputs.route.for_dla:
                 attempt = replace(attempt, int8_tensors=wide_convolutions(built, layers, kept))
-        path = self._inputs.scratch / ("calibration.cache" if scales else "calibration.npy")
-        calibration: CalibrationInput | None = None
+        calibration, files = self._write_calibration(scales)
+        return replace(attempt, inputs={path.name: path for path in files}, calibration=calibration)
+
+    def _write_calibration(self, scales: Scales | None) -> tuple[CalibrationInput, list[Path]]:
+        """What TensorRT's calibrator is given, and the files that it names."""
+        scratch = self._inputs.scratch
         if scales:
-            write_atomically(path, format_cache(scales, self._tensorrt.version))
-            calibration = {"cache": f"in/{path.name}"}
-        elif self._data:
-            mean, scale = self._data.batcher.write_pixels(self._data.calibration, path)
-            calibration = {"pixels": f"in/{path.name}", "mean": mean, "scale": scale}
-        return replace(attempt, inputs={path.name: path}, calibration=calibration)
+            cache = scratch / "calibration.cache"
+            write_atomically(cache, format_cache(scales, self._tensorrt.version))
+            return {"cache": f"in/{cache.name}"}, [cache]
+        assert self._data  # With no images, the user's cache has given scales.
+        batcher, pixels = self._data.batcher, scratch / "calibration.npy"
+        mean, scale = batcher.write_pixels(self._data.calibration, pixels)
+        calibration: CalibrationInput = {
+            "pixels": f"in/{pixels.name}",
+            "mean": mean,
+            "scale": scale,
+        }
+        if not batcher.constants:
+            return calibration, [pixels]
+        constants = scratch / "calibration-constants.npz"
+        with replacing(constants) as stream:
+            write_tensors(stream, batcher.constants)
+        calibration["constants"] = f"in/{constants.name}"
+        return calibration, [pixels, constants]
 
     def _calibrate_on_host(self) -> None:
         if self._built and self._data and not self._calibration.scales_for(self._built):
@@ -222,14 +244,14 @@ class Int8Attempts(Attempts):
         self, graph: Graph | None, outputs: Iterable[Tensors] | None
     ) -> tuple[Accuracy | None, str | None]:
         if not (data := self._data) or not data.validation:
-            return None, "no pictures were held out to judge on; name some with --samples"
+            return None, NO_IMAGES
         self._reporter.stage("judging INT8")
         if outputs is not None:
             actual = data.batcher.by_image(outputs, len(data.validation))
         elif graph and self._tensorrt.strongly_typed:
             actual = data.batcher.run(Reference(graph), data.validation)
         else:
-            return None, "the engine was not run"
+            return None, NO_OUTPUTS
         expected = data.batcher.run(Reference(self._reference.graph), data.validation)
         accuracy = data.accuracy(data.validation, expected, actual)
-        return accuracy, None if accuracy else "there is nothing to find in the judging pictures"
+        return accuracy, None if accuracy else NO_OBJECTS
