@@ -8,9 +8,10 @@ from orchestrator.events import Event
 from orchestrator.version import __version__
 
 if TYPE_CHECKING:
-    from orchestrator.api import build, check, convert, engines, export_engines, fetch, verify
+    from orchestrator.api import build, check, convert, engines, export_engines, fetch, run, verify
     from orchestrator.building.results import BuildResult
     from orchestrator.export.formats import ExportResult
+    from orchestrator.inference.results import RunResult
     from orchestrator.options import Options
     from orchestrator.store.manifest import Manifest, read_manifest
     from orchestrator.values import Check
@@ -26,6 +27,7 @@ __all__ = [
     "Manifest",
     "Options",
     "OrchestrateError",
+    "RunResult",
     "Unreachable",
     "__version__",
     "build",
@@ -35,10 +37,11 @@ __all__ = [
     "export_engines",
     "fetch",
     "read_manifest",
+    "run",
     "verify",
 ]
 
-_HOMES = ("api", "building.results", "store.manifest", "export.formats")
+_HOMES = ("api", "building.results", "store.manifest", "export.formats", "inference.results")
 
 
 def __getattr__(name: str) -> Any:

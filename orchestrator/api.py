@@ -14,13 +14,14 @@ from orchestrator.config.load import load_config
 from orchestrator.config.validation import validate
 from orchestrator.errors import InputError, suggest
 from orchestrator.events import Listener, Prompter, Reporter
-from orchestrator.options import Options, flag_of
+from orchestrator.options import ModelOptions, Options, flag_of
 
 if TYPE_CHECKING:
     from orchestrator.building.context import Context
     from orchestrator.building.results import BuildResult
     from orchestrator.export.formats import ExportResult
     from orchestrator.formats.zoo import FetchedFile
+    from orchestrator.inference.results import RunResult
     from orchestrator.store.manifest import Manifest
     from orchestrator.values import Check
 
@@ -107,6 +108,50 @@ def check(
         return inspect_models(
             _several(models), _several(targets), chosen, context, _folders(models_dir)
         )
+
+
+def run(
+    model: PathLike,
+    images: PathLike | Sequence[PathLike],
+    *,
+    threshold: float = 0.25,
+    iou: float = 0.7,
+    out: PathLike | None = None,
+    models_dir: PathLike | Sequence[PathLike] = (),
+    config: PathLike | None = None,
+    listener: Listener | None = None,
+    **options: Any,
+) -> RunResult:
+    """Run a model's FP32 graph on images and folders of them, and draw the results into `out`."""
+    from orchestrator.formats.lookup import find_models
+    from orchestrator.inference.running import run_model
+    from orchestrator.planning.route import check_options
+
+    for flag, value in (("--threshold", threshold), ("--iou", iou)):
+        if not 0 <= value <= 1:
+            raise InputError(f"{flag} is {value:g}.", "Give a number from 0 to 1.")
+    chosen = _options(options)
+    model_set = find_models(model, chosen, load_config(_path(config)), _folders(models_dir))
+    first, *others = model_set.models
+    if others:
+        raise InputError(f"{model} is several networks.", "Give --model the file of one.")
+    check_options(first, model_set.options)
+    reporter = Reporter(listener, first.name)
+    if unused := sorted(chosen.model_fields_set.difference(ModelOptions.model_fields)):
+        reporter.warn(f"The FP32 graph is run, so {', '.join(map(flag_of, unused))} does nothing.")
+    try:
+        with first.files.unchanged():
+            return run_model(
+                first,
+                model_set.options,
+                _folders(images),
+                threshold=threshold,
+                iou=iou,
+                out=_path(out),
+                reporter=reporter,
+            )
+    finally:
+        reporter.done()
 
 
 def verify(

@@ -54,12 +54,13 @@ class UffSource:
 
 
 class CalibrationInput(TypedDict, total=False):
-    """Either a cache, or pixels with their mean and scale."""
+    """Either a cache, or pixels with their mean and scale and any other inputs' values."""
 
     cache: str
     pixels: str
     mean: list[Any]
     scale: list[Any]
+    constants: str
 
 
 class Dla(TypedDict):

@@ -54,6 +54,12 @@ class Check(Record):
         return cls(status="failed" if failure else "passed", reason=failure, figures=figures)
 
 
+def check_warnings(checks: dict[str, Check]) -> list[str]:
+    """The warnings that checks keep among their figures."""
+    lists = [check.figures.get("warnings") for check in checks.values()]
+    return [str(text) for each in lists if isinstance(each, list) for text in each]
+
+
 class Tensor(Record):
     name: str
     direction: Literal["input", "output"]

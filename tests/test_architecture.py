@@ -20,7 +20,7 @@ LAYERS = [
     "data dla platforms",
     "formats remote",
     "quantisation doctor",
-    "strategies verification",
+    "strategies verification inference",
     "planning",
     "store",
     "building export",
@@ -28,7 +28,17 @@ LAYERS = [
     "cli",
     "__init__ __main__",
 ]
-WHAT = {"graph", "heads", "data", "dla", "formats", "quantisation", "strategies", "verification"}
+WHAT = {
+    "graph",
+    "heads",
+    "data",
+    "dla",
+    "formats",
+    "quantisation",
+    "strategies",
+    "verification",
+    "inference",
+}
 WHERE = {"images", "platforms", "remote", "doctor"}
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 BESIDE_TENSORRT = {"builders", "numpy", "pycuda", "tensorflow", "tensorrt", "tensorrt_rtx", "uff"}

@@ -173,7 +173,9 @@ class _GroupBuilder:
         if found.error:
             return BuildResult.stopped_by(found.error, plan)
         assert found.entry
-        self._entries[key] = found.entry
+        self._entries[key] = replace(
+            found.entry, manifest=request.with_metadata(found.entry.manifest)
+        )
         if found.source == "store":
             notes = (found.reason, request.recipe_note(found.entry.manifest))
             return BuildResult.of(plan, "cached", "; ".join(filter(None, notes)) or None)

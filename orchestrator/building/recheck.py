@@ -11,7 +11,7 @@ from orchestrator.events import BuildLog
 from orchestrator.options import Precision
 from orchestrator.planning.plan import Plan
 from orchestrator.store.manifest import Manifest
-from orchestrator.values import Check
+from orchestrator.values import Check, check_warnings
 from orchestrator.verification.verifier import (
     Verifier,
     accuracy_warnings,
@@ -55,11 +55,12 @@ def recheck(
     log.warn(*accuracy_warnings(checks))
 
     assert manifest.reused
+    lasting = _lasting_warnings(earlier, checks)
     repeated = {"checks_repeated": tuple(checks), "checked_on": plan.target.name}
     return manifest.model_copy(
         update={
             "checks": manifest.checks | checks,
-            "warnings": tuple(dict.fromkeys([*_lasting_warnings(earlier), *log.warnings])),
+            "warnings": tuple(dict.fromkeys([*lasting, *log.warnings])),
             "reused": manifest.reused.model_copy(update=repeated),
         }
     )
@@ -78,7 +79,9 @@ def judge_run(done: JobResult, verifier: Verifier | str, precision: Precision) -
     return verifier.judge(done.folder, done.result, precision)
 
 
-def _lasting_warnings(earlier: Manifest) -> list[str]:
-    """All but those about the samples and labels that it was judged on before."""
+def _lasting_warnings(earlier: Manifest, repeated: dict[str, Check]) -> list[str]:
+    """All but those of the repeated checks, and about the samples and labels that they read."""
+    outdated = check_warnings({name: earlier.check(name) for name in repeated})
+    kept = [text for text in earlier.warnings if text not in outdated]
     paths = [str(path) for name in ("samples", "labels") if (path := earlier.options.get(name))]
-    return [text for text in earlier.warnings if not any(path in text for path in paths)]
+    return [text for text in kept if not any(path in text for path in paths)]

@@ -39,6 +39,22 @@ class BuildRequest:
         }
         return {"converter": __version__, **plugins, **self.plan.environment.recipe}
 
+    def with_metadata(self, manifest: Manifest) -> Manifest:
+        """A stored manifest, completed with what an earlier version did not read from the file."""
+        model, record = self.plan.model, manifest.model
+        if not model.notes or record.layout not in (None, model.layout):
+            return manifest
+        preprocessing = model.preprocessing and model.preprocessing.model_dump(mode="json")
+        facts = {
+            "layout": model.layout,
+            "preprocessing": record.preprocessing or preprocessing,
+            "classes": record.classes or model.describe().get("classes"),
+            "class_names": record.class_names or model.names,
+            "keypoints": model.head.keypoints,
+            "constants": model.constant_values(),
+        }
+        return manifest.model_copy(update={"model": record.model_copy(update=facts)})
+
     def recipe_note(self, manifest: Manifest) -> str | None:
         """Say so if a stored engine was made with another recipe than today's."""
         old, new = manifest.build.recipe, self.recipe

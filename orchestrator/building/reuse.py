@@ -14,7 +14,7 @@ from orchestrator.store.identity import differences
 from orchestrator.store.manifest import Manifest, ReuseRecord
 from orchestrator.store.search import SHORT_KEY
 from orchestrator.strategies.base import NotReusable
-from orchestrator.values import digest_of
+from orchestrator.values import Check, check_warnings, digest_of
 
 MAX_SPARES_TRIED = 2
 
@@ -50,9 +50,17 @@ def reused_manifest(reuse: Reuse, class_names: tuple[str, ...], context: Context
             "options": wanted.model_set.options.model_dump(mode="json", exclude_unset=True),
             "command": context.command,
             "checks": reuse.carryover.checks,
+            "warnings": _warnings_with(earlier, reuse.carryover.checks),
             "reused": ReuseRecord(key=earlier.key, built=earlier.built),
         }
     )
+
+
+def _warnings_with(earlier: Manifest, checks: dict[str, Check]) -> tuple[str, ...]:
+    """A check's warnings are replaced along with it, as under a new budget."""
+    outdated = check_warnings(earlier.checks)
+    lasting = [text for text in earlier.warnings if text not in outdated]
+    return tuple(dict.fromkeys([*lasting, *check_warnings(checks)]))
 
 
 def describe_reuse(reuse: Reuse, *, done: bool) -> str:

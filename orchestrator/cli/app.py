@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import engines, fleet, images, jobs, models, targets
+from orchestrator.cli import engines, fleet, images, jobs, models, run, targets
 from orchestrator.version import __version__
 
 app = typer.Typer(
@@ -42,6 +42,7 @@ def orchestrate(
 app.command()(models.build)
 app.command()(models.convert)
 app.command()(models.check)
+app.command()(run.run)
 app.command()(models.fetch)
 app.command()(targets.doctor)
 app.add_typer(targets.app, name="targets")

@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.building.results import BuildResult
 from orchestrator.heads import head_for
+from orchestrator.quantisation.gate import gate_warnings
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.search import SHORT_KEY
 from orchestrator.text import format_bytes, format_duration
@@ -44,6 +45,8 @@ def _wrapped(line: str) -> list[str]:
 def describe_builds(results: Sequence[BuildResult]) -> Iterator[str]:
     for result in results:
         yield f"{result.model} for {result.target}: {result.status}"
+        for note in result.plan.model.notes if result.plan else ():
+            yield from fields({"model": note})
         if result.status == "planned" and result.plan:
             yield from describe_plan(result.plan.summary())
             yield from fields({"store": result.reason})
@@ -53,6 +56,8 @@ def describe_builds(results: Sequence[BuildResult]) -> Iterator[str]:
             yield from fields({"because" if result.status == "built" else "note": result.reason})
         if result.engine and result.manifest:
             yield from _describe_engine(result.manifest, result.engine)
+            for warning in gate_warnings(result.manifest.check("int8")):
+                yield from fields({"warning": warning})
 
 
 def describe_plan(plan: Mapping[str, Any]) -> Iterator[str]:
@@ -128,7 +133,7 @@ def describe_manifest(manifest: Manifest, path: Path) -> Iterator[str]:
         shape = "x".join(map(str, tensor.shape))
         yield from fields({tensor.direction: f"{tensor.name} {shape} {tensor.dtype}"})
     yield from _describe_engine(manifest, path)
-    for warning in manifest.warnings:
+    for warning in dict.fromkeys([*manifest.warnings, *gate_warnings(manifest.check("int8"))]):
         yield from fields({"warning": warning})
 
 

@@ -88,7 +88,7 @@ class Head:
         """Why an ONNX file's outputs cannot have this layout, as a clause."""
         found = self.class_count(declared.shapes)
         if found and declared.classes and found != declared.classes:
-            return f"that would give it {found} classes, but there are {declared.classes} names"
+            return f"it would have {found} classes for {declared.classes} names"
         return None
 
     def fits(self, shape: Sequence[int]) -> bool:
@@ -105,6 +105,13 @@ class Head:
     def class_count(self, shapes: Shapes) -> int | None:
         """The number of classes, if the shapes reveal it."""
         return None
+
+    def with_background(self, names: Sequence[str], classes: int | None) -> list[str]:
+        """A name for each class, from a list that may leave out the background."""
+        lacks_it = len(names) == classes - 1 if classes else "background" not in "".join(names[:1])
+        return (
+            ["background", *names] if self.has_background_class and names and lacks_it else [*names]
+        )
 
     def fields(self, output: Array) -> dict[str, Array]:
         """Split the first output by scale, so that boxes in pixels cannot hide wrong scores.

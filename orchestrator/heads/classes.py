@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from orchestrator.arrays import Array, np
-from orchestrator.heads.base import Head, Shapes
+from orchestrator.arrays import Array, Tensors, np
+from orchestrator.errors import InputError
+from orchestrator.heads.base import Head, Shapes, format_shapes
 from orchestrator.heads.detections import GroundTruth
 from orchestrator.heads.metrics import Accuracy, OutputPairs, accuracy_of, first_outputs
 from orchestrator.options import Preprocessing, Size
@@ -29,9 +30,15 @@ class ClassesHead(Head):
         counts = (math.prod(shapes[name]) for name in self.select(shapes))
         return next((count for count in counts if count > 0), None)
 
-    def probabilities(self, output: Array) -> Array:
+    def probabilities(self, outputs: Tensors) -> Array:
         """One image's scores, through a softmax unless the model ends in one or in a sigmoid."""
-        scores = output.astype(np.float64).ravel()
+        shapes = {name: tensor.shape for name, tensor in outputs.items()}
+        if not (names := self.select(shapes)):
+            raise InputError(
+                f"The model's outputs are not a score for each class: {format_shapes(shapes)}.",
+                "Correct the model's preset or layout.",
+            )
+        scores = outputs[names[0]].astype(np.float64).ravel()
         return scores if ((scores >= 0) & (scores <= 1)).all() else softmax(scores)
 
     def score(

@@ -27,7 +27,11 @@ class RtDetrHead(EndToEndHead):
             if head.select(declared.shapes):
                 return head
         # With two classes both forms have six values, but this one is made of three parts.
-        has_scores = declared.parts == 2 or declared.first[-1:] not in ((), (-1,), (ROW_LENGTH,))
+        has_scores = declared.parts == 2 or tuple(declared.first[-1:]) not in (
+            (),
+            (-1,),
+            (ROW_LENGTH,),
+        )
         return RtDetrScoresHead() if has_scores else self
 
     def decode_boxes(self, rows: Array, size: Size) -> Detections:

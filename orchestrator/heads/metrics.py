@@ -25,6 +25,8 @@ class Metric(Record):
 class Accuracy(Metric):
     measure: str
     pictures: int
+    objects: int | None = None
+    """How many there were to find, for a measure that counts objects."""
     figures: dict[str, Metric] = {}
     """Other measures, which the gate does not use."""
 

@@ -42,30 +42,49 @@ class OrientedHead(Yolov8Head):
         return {"angles": values}
 
     def similarity(self, first: Detections, second: Detections) -> Array:
-        """ProbIoU (arXiv:2106.06072): 1 less the Hellinger distance of the boxes as Gaussians."""
-        (centres_a, spread_a), (centres_b, spread_b) = _gaussians(first), _gaussians(second)
-        spread = (spread_a[:, None] + spread_b) / 2
-        (xx, xy, yy), (dx, dy) = np.moveaxis(spread, -1, 0), (centres_b - centres_a[:, None]).T
-        dx, dy, area = dx.T, dy.T, _determinant(spread)
-        apart = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / area / 8
-        unlike = (
-            np.log(area / np.sqrt(_determinant(spread_a)[:, None] * _determinant(spread_b))) / 2
-        )
-        return np.asarray(1 - np.sqrt(-np.expm1(-(apart + unlike).clip(min=0))))
+        """The IoU of the oriented boxes."""
+        import cv2
+
+        assert first.corners is not None
+        assert second.corners is not None
+        ious = super().similarity(first, second)
+        for i, j in np.argwhere(ious > 0):
+            # OpenCV's intersection has thresholds that suit pixels, not fractions.
+            a, b = (
+                np.float32(1000) * c.astype(np.float32)
+                for c in (first.corners[i], second.corners[j])
+            )
+            areas = cv2.contourArea(a), cv2.contourArea(b)
+            is_same = np.allclose(a, b, atol=0.05)  # It can fail on edges that coincide.
+            shared = min(areas) if is_same else min(cv2.intersectConvexConvex(a, b)[0], *areas)
+            ious[i, j] = shared / max(sum(areas) - shared, 1e-12)
+        return ious
 
     def suppress(self, found: Detections, iou: float, limit: int) -> Detections:
-        """Fast NMS, as Ultralytics does it: even a suppressed box suppresses others."""
+        """Fast NMS by ProbIoU, as Ultralytics does it: even a suppressed box suppresses others."""
         found = found.select(slice(_MAX_CANDIDATES))
         kept = np.ones(len(found), bool)
         for kind in np.unique(found.classes):
             members = found.select(found.classes == kind)
-            beaten = np.triu(self.similarity(members, members) > iou, 1).any(axis=0)
+            beaten = np.triu(probiou(members, members) > iou, 1).any(axis=0)
             kept[found.classes == kind] = ~beaten
         return found.select(kept).select(slice(limit))
 
 
 class EndToEndOrientedHead(OrientedHead, EndToEndHead):
     layout = "end_to_end_oriented"
+
+
+def probiou(first: Detections, second: Detections) -> Array:
+    """1 less the Hellinger distance of the boxes as Gaussians (arXiv:2106.06072)."""
+    (centres_a, spread_a), (centres_b, spread_b) = _gaussians(first), _gaussians(second)
+    spread = (spread_a[:, None] + spread_b) / 2
+    xx, xy, yy = np.moveaxis(spread, -1, 0)
+    dx, dy = np.moveaxis(centres_b - centres_a[:, None], -1, 0)
+    joint, own = _determinant(spread), _determinant(spread_a)[:, None] * _determinant(spread_b)
+    apart = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / joint / 8
+    bhattacharyya = apart + np.log(joint / np.sqrt(own)) / 2
+    return np.asarray(1 - np.sqrt(-np.expm1(-bhattacharyya.clip(min=0))))
 
 
 def _gaussians(found: Detections) -> tuple[Array, Array]:

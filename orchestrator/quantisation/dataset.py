@@ -104,8 +104,8 @@ def _classes_of(model: Model, reference: Graph, options: Options) -> ModelClasse
     head, names = model.head, model.class_names(options)
     count = model.describe().get("classes")
     if not count and not head.has_background_class:
-        shape = [side or 0 for side in reference.outputs[0].shape[1:]]
-        count = len(names) or (head.class_count(shape) if head.fits(shape) else None)
+        shapes = {spec.name: [side or -1 for side in spec.shape[1:]] for spec in reference.outputs}
+        count = len(names) or head.class_count(shapes)
     return ModelClasses(names, count)
 
 

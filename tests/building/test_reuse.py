@@ -203,6 +203,7 @@ def test_int8_is_reused_within_its_budget_and_judged_on_new_samples(board):
     assert manifest.check("int8").figures["accuracy"]["pictures"] == 3
     assert "int8" in manifest.reused.checks_repeated
     assert "cut.png" not in " ".join(manifest.warnings)
+    assert ["on 3 pictures" in text for text in manifest.warnings if "too small" in text] == [True]
     assert len(board.double.builds()) == 1
 
     # More pinned layers might pass, so a failed gate is not the last word.

@@ -60,6 +60,7 @@ class OnnxModel(Model):
             "nodes": len(self.source.proto.graph.node),
             "layout": self.layout,
             "classes": self.classes,
+            "model": "; ".join(self.notes) or None,
         }
         return {name: value for name, value in facts.items() if value is not None}
 

@@ -1,0 +1,1 @@
+"""`run`: a model's results on image files, in those images' own pixels."""

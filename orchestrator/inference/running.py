@@ -1,0 +1,120 @@
+"""Running a model's FP32 graph on image files, with onnxruntime."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.arrays import Tensors, item_of
+from orchestrator.data.files import SUFFIXES, list_images
+from orchestrator.data.preprocessing import InputImage
+from orchestrator.errors import InputError
+from orchestrator.events import Reporter
+from orchestrator.formats.base import Model
+from orchestrator.graph.reference import Reference
+from orchestrator.heads.base import Head
+from orchestrator.heads.classes import ClassesHead
+from orchestrator.heads.detector import DetectorHead
+from orchestrator.inference.drawing import draw
+from orchestrator.inference.placing import name_of, place
+from orchestrator.inference.results import ImageResult, RunResult
+from orchestrator.options import ModelOptions, Size
+
+_TOP_CLASSES = 5
+
+
+def run_model(
+    model: Model,
+    options: ModelOptions,
+    sources: Sequence[Path],
+    *,
+    threshold: float,
+    iou: float,
+    out: Path | None,
+    reporter: Reporter,
+) -> RunResult:
+    """`sources` are image files and folders of them."""
+    _require_runnable(model, out)
+    files = _find_images(sources)
+    drawings = _drawings(files, out) if out else {}
+    names = model.head.with_background(model.class_names(options), model.describe().get("classes"))
+    graph = model.reference()
+    batcher, network = model.batcher(graph), Reference(graph)
+    batch, results = batcher.shape[0], list[ImageResult]()
+    reporter.stage("running")
+    for start in range(0, len(files), batch):
+        reporter.progress(start / len(files))
+        chunk = files[start : start + batch]
+        images = [batcher.load(file.path) for file in chunk]
+        outputs = network(batcher.feed(images))
+        for index, (file, image) in enumerate(zip(chunk, images, strict=True)):
+            own = item_of(outputs, index, batch)
+            result = _read(file, model.head, own, image, batcher.size, names, threshold, iou)
+            if out:
+                result = replace(result, drawing=drawings[file.path])
+                draw(result, drawings[file.path])
+            results.append(result)
+    return RunResult("onnxruntime", results, model.notes)
+
+
+def _require_runnable(model: Model, out: Path | None) -> None:
+    declare = "Add --preset, or declare it in orchestrate.toml."
+    if not model.preprocessing:
+        raise InputError(f"{model.name} does not say how an image becomes its input.", declare)
+    if out and not (model.head.is_detector or model.head.is_classifier):
+        raise InputError(f"{model.name} has no known layout, so there is nothing to draw.", declare)
+
+
+def _read(
+    file: ImageResult,
+    head: Head,
+    outputs: Tensors,
+    image: InputImage,
+    size: Size,
+    names: Sequence[str],
+    threshold: float,
+    iou: float,
+) -> ImageResult:
+    if isinstance(head, DetectorHead):
+        # Rows that only pad an output have a score of 0.
+        found = head.detect(outputs, size, max(threshold, 1e-9), iou)
+        head.require_scores(found)
+        return replace(file, detections=place(found, image, names))
+    if isinstance(head, ClassesHead):
+        shares = head.probabilities(outputs)
+        best = np.argsort(-shares, kind="stable")[:_TOP_CLASSES].tolist()
+        top = [(kind, name_of(kind, names), float(shares[kind])) for kind in best]
+        return replace(file, probabilities=shares, top_classes=top)
+    return replace(file, outputs=outputs)
+
+
+def _find_images(sources: Sequence[Path]) -> list[ImageResult]:
+    """Each image once, as a result that is still empty."""
+    found: dict[Path, str] = {}
+    for source in sources:
+        if not source.exists():
+            raise InputError(f"{source} does not exist.", "Name an image or a folder of them.")
+        for path in list_images(source) if source.is_dir() else [source]:
+            found.setdefault(path, str(path.relative_to(source)) if source.is_dir() else path.name)
+    uses = Counter(found.values())
+    return [ImageResult(name if uses[name] == 1 else str(p), p) for p, name in found.items()]
+
+
+def _drawings(files: Sequence[ImageResult], out: Path) -> dict[Path, Path]:
+    """Where each image's drawing goes. None replaces an input or another drawing."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file.", "Give --out a folder.")
+    inputs, taken = {file.path.resolve() for file in files}, dict[Path, Path]()
+    for file in files:
+        name = Path(*(part for part in Path(file.file).parts if part not in ("/", "..")))
+        path = out / (name if name.suffix.lower() in SUFFIXES else f"{name}.png")
+        if path.resolve() in inputs:
+            raise InputError(f"The drawing would replace {path}.", "Give --out another folder.")
+        if taken.setdefault(path, file.path) != file.path:
+            raise InputError(
+                f"{taken[path]} and {file.path} would both be drawn into {path}.",
+                "Run them with different --out folders.",
+            )
+    return {source: path for path, source in taken.items()}
