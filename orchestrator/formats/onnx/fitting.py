@@ -141,11 +141,11 @@ def _advice(refusals: Sequence[Refusal], graph: Graph, route: Route) -> Iterator
         yield "Export it without NMS: for Ultralytics, with nms=False."
     elif "input" in kinds:
         yield "Export it with a float32 input."
+    elif kinds == {"operator"} and not any(map(defs.has, subjects)):
+        version = "" if _takes_plugins(route.tensorrt) else ", on TensorRT 7.1 or later"
+        yield f"Give the library that has the plugin with --plugin-library FILE{version}."
     elif kinds == {"operator"} and _takes_plugins(route.tensorrt):
-        if any(map(defs.has, subjects)):
-            yield "Change the model to avoid that, or give a plugin for it with --plugin-library."
-        else:
-            yield "Give the library that has the plugin with --plugin-library FILE."
+        yield "Change the model to avoid that, or give a plugin for it with --plugin-library."
     elif kinds == {"opset"}:
         yield f"Export it again with opset {route.tensorrt.max_opset}, or without that."
     else:

@@ -125,6 +125,8 @@ class _Expansion:
             for node in self.nodes:
                 for names in (node.input, node.output):
                     names[:] = [name if old == tensor else old for old in names]
+            for constant in self.constants:
+                constant.name = name if constant.name == tensor else constant.name
             self.fp32_tensors = {name if old == tensor else old for old in self.fp32_tensors}
 
 
@@ -221,6 +223,18 @@ def _power(f: _Expansion) -> str:
     return f("Pow", f.x, f("Cast", f.node.input[1], to=f.element_type))
 
 
+def _dequantised_bias(f: _Expansion) -> str:
+    """onnxruntime's quantiser stores a bias as int32, where TensorRT wants the floats."""
+    if f.element_type != TensorProto.INT32:
+        raise _NotExact
+    bias, scale, *zero_point = (f.scope.value(name) for name in f.node.input if name)
+    if bias is None or scale is None or bias.ndim != 1:
+        raise _NotExact
+    if scale.size not in (1, bias.size) or any(z is None or z.any() for z in zero_point):
+        raise _NotExact
+    return f.constant(bias * scale.ravel(), f.scope.element_type(f.node.input[1]))
+
+
 def _shape(f: _Expansion) -> str:
     start, end = f.attributes.get("start", 0), f.attributes.get("end", _LAST_INDEX)
     return f("Slice", f("Shape", f.x), *(f.constant([value]) for value in (start, end, 0, 1)))
@@ -242,6 +256,7 @@ def _sign(f: _Expansion) -> str:
 _EXPANSIONS: dict[str, Callable[[_Expansion], str]] = {
     "CastLike": _cast_like,
     "Celu": _celu,
+    "DequantizeLinear": _dequantised_bias,
     "Gelu": _gelu,
     "GreaterOrEqual": lambda f: f("Not", f("Less", *f.node.input)),
     "GroupNormalization": _group_normalization,

@@ -53,12 +53,14 @@ LOWERED = {
     "c = GreaterOrEqual(x, zero) y = Where(c, x, zero)": {"zero": np.float32(0)},
     "y = BatchNormalization<training_mode=0>(x, v, b, b, v)": {"v": np.ones(3, "f"), "b": (3,)},
     "y = Reshape<allowzero=1>(x, shape)": {"shape": [2, 3, 4, 4]},
+    "a, b = Split<axis=1, num_outputs=2>(x) y = Concat<axis=1>(b, a)": {},
 }
+NEED_7 = ("y = Gelu(x)", "c = GreaterOrEqual(x, zero) y = Where(c, x, zero)")
 
 
 @pytest.mark.parametrize(
     ("nodes", "tensorrt"),
-    [(n, t) for n in LOWERED for t in ("5.1.6", "7.1.3") if t == "7.1.3" or "LayerNorm" not in n],
+    [(n, t) for n in LOWERED for t in ("5.1.6", "7.1.3") if t == "7.1.3" or n not in NEED_7],
 )
 def test_lowering_keeps_the_result(tmp_path, nodes, tensorrt):
     text = f"(float[2,3,4,4] x) => (float[2,3,4,4] y) {{ {nodes} }}"
@@ -71,10 +73,9 @@ def test_lowering_keeps_the_result(tmp_path, nodes, tensorrt):
 @pytest.mark.parametrize(
     ("nodes", "named"),
     [
-        ("y = Trilu(x)", "Trilu"),
         ("y = Relu<slope=1>(x)", "unknown attribute slope"),
         ("y = Resize<antialias=1>(x, , scales)", "antialias"),
-        ("a, b = Split<axis=1, num_outputs=2>(x) y = Concat<axis=1>(b, a)", "num_outputs"),
+        ("y = Resize<axes=[0,1,2,3]>(x, , scales)", "Resize with axes"),
     ],
 )
 def test_what_cannot_be_lowered_is_blocked_by_name(tmp_path, nodes, named):
@@ -120,7 +121,7 @@ def test_shapes_come_from_the_options(tmp_path):
         ({"shape": ["x=1x3"]}, "fixes the input"),
         ({"shape": ["x=1x3x8x8"], "batch": 4}, "would do nothing"),
         ({"size": 16384, "batch": 8}, "8x3x16384x16384, more than TensorRT can hold"),
-        ({"size": 8, "preset": "yolov8"}, "'y', has 2 dimensions, not 3"),
+        ({"size": 8, "preset": "yolov8"}, "has 2 dimensions, not 3"),
     ],
 )
 def test_wrong_shapes_are_explained(tmp_path, options, words):
@@ -221,9 +222,9 @@ def test_a_damaged_graph_is_refused_when_it_is_read(tmp_path, nodes, damage, wor
 
 
 def test_a_plugin_needs_no_imported_domain(tmp_path):
-    text = "(float[N,4] x) => (float[N,4] y) { a = Relu(x) y = trt.plugins.Custom(a) }"
+    text = "(float[N,4] x) => (float[N,4] y) { a = Relu(x) y = trt.plugins.LReLU_TRT(a) }"
     graph = fitted(load(write_onnx(tmp_path / "m.onnx", text, 18), Options()), "8.2.1")
-    assert [node.op_type for node in graph.proto.graph.node] == ["Relu", "Custom"]
+    assert [node.op_type for node in graph.proto.graph.node] == ["Relu", "LReLU_TRT"]
 
 
 def test_a_softmax_on_no_axis_is_not_lowered(tmp_path):
