@@ -13,6 +13,7 @@ from tests.support.caffe import write_googlenet
 from tests.support.cli import COMMAND, orchestrate
 from tests.support.darknet import write_model
 from tests.support.data import DATA, ROOT, needs_data
+from tests.support.detectors import write_detector
 from tests.support.manual import Example, examples
 from tests.support.modnet import write_modnet
 from tests.support.onnx_models import write_classifier, write_yolov8
@@ -82,6 +83,7 @@ def project(tmp_path, monkeypatch):
     write_model(tmp_path, "people")
     shutil.copy("people.weights", "people_best.weights")
     write_yolov8(tmp_path / "yolov8n.onnx")
+    write_detector(tmp_path / "best.onnx", "segment")
     write_classifier(tmp_path / "resnet.onnx")
     shapes_pictures(tmp_path / "frames", 2)
     write_modnet(tmp_path / "tensorrt_demos")

@@ -36,8 +36,9 @@ def test_the_demo_builds_draws_and_says_what_ran(tmp_path):
     require_rtx()
     command = [sys.executable, SHAPES_CFG.with_name("demo.py"), "--target", "rtx"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
-    assert "has 6 shapes; 6 were found" in output
-    assert "Boxes by onnxruntime on the CPU" in output
-    assert "The engine was not verified: it was built with no GPU." in output
-    assert cv2.imread(str(tmp_path / "engines/demo/detections.png")).shape[1] == 640
+    assert "has 6 shapes" in output
+    assert "shapes.png: 6 found" in output
+    assert "Computed by onnxruntime" in output
+    assert "this engine has not been run, as it was built with no GPU" in output
+    assert cv2.imread(str(tmp_path / "engines/demo/drawn/shapes.png")).shape[1] == 640
     assert list(tmp_path.glob("engines/demo/**/shapes.trt"))

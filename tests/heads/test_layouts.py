@@ -172,7 +172,7 @@ def test_overlaps_of_oriented_boxes():
         np.ones((2, 1)) * [0, 0, 1.5, 1],
         np.ones(2),
         np.zeros(2),
-        corners=np.stack([square, square + (0.5, 0)]),
+        corners=np.stack([square, np.add(square, (0.5, 0))]),
     )
     apart = 1 - np.sqrt(1 - np.exp(-3 / 8))
     assert probiou(both, both) == pytest.approx(np.array([[1, apart], [apart, 1]]))

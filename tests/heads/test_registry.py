@@ -1,4 +1,4 @@
-"""What lets a head be added in one file and a line of options.py."""
+"""What lets a head be added in one file and two lines."""
 
 import re
 from typing import get_args
@@ -8,14 +8,14 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.heads import HEADS, RAW, head_for
+from orchestrator.heads.detector import ImageOutputs
 from orchestrator.options import Layout, Preset, Size
 from tests.support.data import ROOT
 
 
-def test_each_layout_and_each_preset_has_exactly_one_head():
+def test_each_layout_and_each_preset_has_a_head():
     assert [head.layout for head in HEADS.values()] == list(get_args(Layout))
-    presets = [preset for head in HEADS.values() for preset in head.presets]
-    assert sorted(presets) == sorted(get_args(Preset))
+    assert {preset for head in HEADS.values() for preset in head.presets} == set(get_args(Preset))
 
 
 def test_a_layout_from_a_later_manifest_is_read_as_plain_tensors():
@@ -25,12 +25,13 @@ def test_a_layout_from_a_later_manifest_is_read_as_plain_tensors():
 def test_the_contributing_pages_head_verifies_and_scores():
     page, module = (ROOT / "docs" / "contributing.md").read_text(), {}
     exec(re.search(r"(?s)```python\n(.*?)```", page)[1], module)
-    head, size = module["HEAD"], Size(200, 100)
+    head, size = module["CornersHead"](), Size(200, 100)
     rows = np.array([[20, 10, 60, 50, 0.9, 2], [100, 40, 180, 90, 0.8, 0]], np.float32)
     moved = rows + np.array([50, 0, 50, 0, 0, 0], np.float32)
-    assert head.detect(rows, size).boxes[0] == pytest.approx([0.1, 0.1, 0.3, 0.5])
-    verdicts = [head.match([rows], [other], size, "fp16").status for other in (rows[::-1], moved)]
+    assert head.detect({"y": rows}, size).boxes[0] == pytest.approx([0.1, 0.1, 0.3, 0.5])
+    images = [ImageOutputs({"y": rows}, {"y": other}, size) for other in (rows[::-1], moved)]
+    verdicts = [head.match([image], "fp16").status for image in images]
     assert verdicts == ["passed", "failed"]
     assert head.score([({"y": rows}, {"y": moved})], size).drop == 100
-    with pytest.raises(InputError, match="does not have the corners layout"):
-        head.detect(rows[:, :5], size)
+    with pytest.raises(InputError, match="do not have the corners layout"):
+        head.detect({"y": rows[:, :5]}, size)

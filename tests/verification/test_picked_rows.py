@@ -12,7 +12,8 @@ from orchestrator.heads import head_for
 from orchestrator.heads.rows import compare_rows
 from orchestrator.options import Options
 from orchestrator.verification.verifier import Verifier
-from tests.support.onnx_models import append_best_rows, write_onnx, write_yolov8
+from tests.support.detectors import write_detector
+from tests.support.onnx_models import append_best_rows, edit_onnx, write_onnx, write_yolov8
 from tests.support.requirements import require_rtx
 from tests.support.shapes import shapes_model, shapes_pictures
 
@@ -48,6 +49,9 @@ def test_fp16_passes_and_wrong_boxes_do_not(detector):
         (BOXES[:0], BOXES, "failed"),
         (np.pad(BOXES, [(0, 300), (0, 0)]), np.zeros((306, 4)), "failed"),
         (BOXES[:0], BOXES[:1], "not_run"),
+        (BOXES[:1], BOXES[:0], "failed"),
+        (np.pad(BOXES[:1], [(0, 9), (0, 0)]), np.zeros((10, 4)), "failed"),
+        (np.c_[BOXES, 70:76], np.c_[BOXES, 71:77], "failed"),
         (np.array([[7, 100, 3]]), np.array([[100, 3, 7]]), "passed"),
         (np.array([[7, 100, 3]]), np.array([[7, 101, 3]]), "failed"),
     ],
@@ -67,9 +71,31 @@ def test_other_outputs_keep_their_order(tmp_path):
     assert reordered_outputs(model.source) == {"positions", "inner"}
     verifier = Verifier(model, None)
     [right] = verifier.expected
-    for name, status in (("positions", "passed"), ("values", "failed")):
+    for name, status in (("inner", "passed"), ("positions", "failed"), ("values", "failed")):
         reversed_one = right | {name: right[name][:, ::-1]}
         assert verifier.check_accuracy([reversed_one], "fp32").status == status
+
+
+def test_outputs_of_the_same_detections_are_matched_together(tmp_path):
+    path = write_detector(tmp_path / "m.onnx", "detr_decoded")
+    edit_onnx(path, lambda model: model.graph.output.reverse())  # It is then not recognised.
+    model = load(path, Options(preprocessing=PREPROCESSING))
+    assert model.layout is None
+    verifier = Verifier(model, shapes_pictures(tmp_path / "samples", 2))
+
+    def verdict(**changes):
+        outputs = [
+            {name: changes.get(name, np.copy)(values) for name, values in each.items()}
+            for each in verifier.expected
+        ]
+        return verifier.check_accuracy(outputs, "fp16")
+
+    def swap_two(values):
+        return values[:, [*range(48), 49, 48]]
+
+    assert verdict(boxes=swap_two, labels=swap_two, scores=swap_two).status == "passed"
+    mixed = verdict(boxes=lambda boxes: boxes[:, ::-1], labels=lambda ids: np.roll(ids, 1))
+    assert "scores, boxes, labels has no match for" in mixed.reason
 
 
 def test_a_preset_is_refused_for_another_layout(detector, tmp_path):

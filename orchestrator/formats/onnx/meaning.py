@@ -9,9 +9,12 @@ from orchestrator.errors import InputError
 from orchestrator.formats.onnx.metadata import Metadata
 from orchestrator.formats.onnx.shapes import is_channels_last
 from orchestrator.graph.graph import Graph, TensorSpec
+from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads import HEADS, RAW, head_for, head_of_preset
 from orchestrator.heads.base import DeclaredOutputs, Head
 from orchestrator.options import Constant, ModelOptions, Preprocessing, Preset, Size
+
+_AS_TENSORS = "its outputs are compared as plain tensors"
 
 
 @dataclass(frozen=True)
@@ -47,51 +50,58 @@ def choose_preprocessing(
     return chosen
 
 
-def declared_outputs(
-    graph: Graph, size: Size | None, options: ModelOptions, metadata: Metadata, is_reordered: bool
-) -> DeclaredOutputs:
+def declared_outputs(graph: Graph, size: Size | None, metadata: Metadata) -> DeclaredOutputs:
     nodes, first = graph.proto.graph.node, graph.outputs[0].name
     joins = (node for node in nodes if node.op_type == "Concat" and first in node.output)
     return DeclaredOutputs(
         shapes={spec.name: [side or -1 for side in spec.shape[1:]] for spec in graph.outputs},
-        is_reordered=is_reordered,
+        is_reordered=first in reordered_outputs(graph),
         parts=next((len(node.input) for node in joins), 1),
         operators={node.op_type for node in nodes},
         size=size,
-        classes=len(read_names(options.names) if options.names else metadata.names) or None,
-        keypoints=options.keypoints or metadata.keypoints,
+        classes=len(metadata.names) or None,
+        keypoints=metadata.keypoints,
     )
 
 
 def choose_head(
-    path: Path, declared: DeclaredOutputs, options: ModelOptions, metadata: Metadata
+    path: Path, in_file: DeclaredOutputs, options: ModelOptions, metadata: Metadata
 ) -> ChosenHead:
     """An option that does not fit the outputs is an error. Metadata that does not is set aside."""
+    declared = replace(
+        in_file,
+        classes=len(read_names(options.names)) if options.names else in_file.classes,
+        keypoints=options.keypoints or in_file.keypoints,
+    )
+    suggested = head_of_preset(metadata.preset).adapt(in_file) if metadata.preset else RAW
+    doubt = suggested.misfit(in_file)
     read = f"read from the file: {metadata}" if str(metadata) else None
     if options.layout or options.preset:
         head = _asked_for(options, declared)
-        if problem := head.misfit(declared):
-            raise _misfit(path, head, problem, declared, options, metadata)
         note = read and f"{read}; the layout is {head.layout}, as asked"
-    elif not metadata.preset:
-        head, note = RAW, read and f"{read}; its outputs are compared as plain tensors"
+    elif suggested is RAW:
+        head, note = RAW, read and f"{read}; {_AS_TENSORS}"
+    elif doubt and suggested.adapt(declared).misfit(declared):
+        note = f"the file suggests the {suggested.layout} layout, but {doubt}, so {_AS_TENSORS}"
+        return ChosenHead(RAW, None, (), note)
     else:
-        head = head_of_preset(metadata.preset).adapt(declared)
-        if head.misfit(own := _with_own_names(declared, metadata)) is None:
-            if problem := head.misfit(declared):
-                raise _misfit(path, head, problem, declared, options, metadata)
-            guess = f"its tensors are named as {metadata.exporter} names them"
-            note = read or f"{guess}, so it is fed and read as --preset {metadata.preset}"
+        head = suggested.adapt(declared)
+        note = read or f"its tensors are {metadata.exporter}'s, so the preset is {metadata.preset}"
+
+    if problem := head.misfit(declared):
+        if options.names and not head.misfit(replace(declared, classes=in_file.classes)):
+            remedy = f"Correct {options.names} or the preset, or leave out --names."
+        elif suggested is not RAW and not doubt:
+            remedy = f"Leave out the preset, layout and keypoints: the file says {metadata}."
         else:
-            note = (
-                f"its outputs are compared as plain tensors: the file suggests the {head.layout} "
-                f"layout, but {head.misfit(own)}"
-            )
-            return ChosenHead(RAW, None, (), note)
+            fitting = ", ".join(_fitting_presets(declared))
+            remedy = "To compare plain tensors, declare only `preprocessing` in orchestrate.toml."
+            remedy = f"These presets fit its outputs: {fitting}. {remedy}" if fitting else remedy
+        raise InputError(f"{path} is not laid out as {head.layout} is: {problem}.", remedy)
     if options.keypoints and not head.keypoints:
         raise InputError(f"{path} is not read as a pose model.", "Add --preset yolo-pose.")
-    classes = head.class_count(declared.shapes)
-    return ChosenHead(head, classes or len(metadata.names) or None, metadata.names, note)
+    classes = head.class_count(declared.shapes) or in_file.classes
+    return ChosenHead(head, classes, metadata.names, note)
 
 
 def require_network_size(head: Head, constants: Mapping[str, Constant]) -> None:
@@ -105,7 +115,7 @@ def require_network_size(head: Head, constants: Mapping[str, Constant]) -> None:
             )
 
 
-def fitting_presets(declared: DeclaredOutputs) -> Iterator[Preset]:
+def _fitting_presets(declared: DeclaredOutputs) -> Iterator[Preset]:
     for preset in dict.fromkeys(name for head in HEADS.values() for name in head.presets):
         head = head_of_preset(preset).adapt(declared)
         if head.select(declared.shapes) and not head.misfit(declared):
@@ -124,31 +134,3 @@ def _asked_for(options: ModelOptions, declared: DeclaredOutputs) -> Head:
     adapted = head.adapt(declared)
     # A layout names one form of a family, so it takes settings from the file but not another form.
     return adapted if type(adapted) is type(head) else head
-
-
-def _with_own_names(declared: DeclaredOutputs, metadata: Metadata) -> DeclaredOutputs:
-    return replace(declared, classes=len(metadata.names) or None)
-
-
-def _misfit(
-    path: Path,
-    head: Head,
-    problem: str,
-    declared: DeclaredOutputs,
-    options: ModelOptions,
-    metadata: Metadata,
-) -> InputError:
-    cause = f"{path} is not laid out as {head.layout} is: {problem}."
-    own = _with_own_names(declared, metadata)
-    by_file = metadata.preset and head_of_preset(metadata.preset).adapt(own)
-    is_file_right = by_file and not by_file.misfit(own)
-    if by_file and is_file_right and type(by_file) is not type(head):
-        return InputError(cause, f"Leave out the preset and layout: the file says {metadata}.")
-    if options.names and not head.misfit(own) and is_file_right:
-        return InputError(cause, f"Correct {options.names}, or leave out --names.")
-    remedies = [f"correct {options.names}"] if options.names and not head.misfit(own) else []
-    if presets := list(fitting_presets(declared)):
-        remedies.append(f"use a preset that fits its outputs ({', '.join(presets)})")
-    remedies.append("declare only `preprocessing` in orchestrate.toml")
-    remedy = ", or ".join(remedies)
-    return InputError(cause, f"{remedy[0].upper()}{remedy[1:]}.")

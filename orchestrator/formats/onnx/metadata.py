@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.graph.graph import Graph
+from orchestrator.graph.topology import reordered_outputs
 from orchestrator.options import KeypointShape, Preset, Size
 
 _MAX_VALUE_LENGTH = 1 << 22
@@ -49,8 +50,8 @@ class Metadata:
         return ", ".join(fact for fact in facts if fact)
 
 
-def read_metadata(graph: Graph, *, is_reordered: bool) -> Metadata:
-    """An entry that cannot be read is left out. `is_reordered` is of the first output."""
+def read_metadata(graph: Graph) -> Metadata:
+    """An entry that cannot be read is left out."""
     entries = {entry.key: entry.value for entry in graph.proto.metadata_props}
     tensors = tuple(spec.name for spec in (*graph.inputs, *graph.outputs))
     preset, exporter = _EXPORTERS.get(tensors, (None, None))
@@ -61,6 +62,7 @@ def read_metadata(graph: Graph, *, is_reordered: bool) -> Metadata:
     sides = _entry(entries, "imgsz", Size)
     arguments = _entry(entries, "args", dict[str, Any]) or {}
     # YOLOv10's own exporter writes neither entry.
+    is_reordered = graph.outputs[0].name in reordered_outputs(graph)
     is_end_to_end = is_reordered or entries.get("end2end") == "True" or arguments.get("nms") is True
     if task == "detect":
         preset = (

@@ -11,7 +11,7 @@ from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, Route
-from orchestrator.options import ModelOptions, Options
+from orchestrator.options import ModelOptions, Options, Size
 
 if TYPE_CHECKING:
     from orchestrator.graph.graph import Graph
@@ -66,19 +66,17 @@ class OnnxModel(Model):
 
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
-    from orchestrator.data.constants import choose_constants
+    from orchestrator.data.constants import choose_constants, constant_tensors
     from orchestrator.formats.onnx import meaning
     from orchestrator.formats.onnx.metadata import read_metadata
     from orchestrator.formats.onnx.shapes import apply_shapes
     from orchestrator.graph.reading import read_onnx
-    from orchestrator.graph.topology import reordered_outputs
 
     if options.weights:
         raise InputError(f"{path} holds its own weights.", "Leave out --weights.")
     files = InputFiles()
     graph = read_onnx(path, files.add)
-    is_reordered = graph.outputs[0].name in reordered_outputs(graph)
-    metadata, image = read_metadata(graph, is_reordered=is_reordered), meaning.image_input(graph)
+    metadata, image = read_metadata(graph), meaning.image_input(graph)
     preprocessing = meaning.choose_preprocessing(graph, options, metadata)
     if preprocessing and not image:
         raise InputError(
@@ -100,7 +98,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
     size = None
     if image and preprocessing and len({preprocessing.size_of(s) for s in ranges[image.name]}) == 1:
         size = preprocessing.size_of(ranges[image.name].opt)
-    declared = meaning.declared_outputs(shaped.graph, size, options, metadata, is_reordered)
+    declared = meaning.declared_outputs(shaped.graph, size, metadata)
     chosen = meaning.choose_head(path, declared, options, metadata)
     constants = choose_constants(
         graph.inputs, options.constant, image.name if image and preprocessing else None
@@ -110,6 +108,9 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
     settings: dict[str, Any] = {"shape": {n: list(map(list, ends)) for n, ends in ranges.items()}}
     if options.constant:
         settings["constant"] = {key: list(values) for key, values in options.constant.items()}
+    if constants:  # Wrong values are reported now, and not when the first image is fed.
+        usual = {key: ends.opt for key, ends in ranges.items()}
+        constant_tensors(constants, graph.inputs, usual, size or Size(1, 1))
     return OnnxModel(
         name=name or path.stem,
         files=files,
