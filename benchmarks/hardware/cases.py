@@ -19,6 +19,7 @@ from orchestrator.verification.verifier import Verifier
 from tests.support.caffe import write_googlenet
 from tests.support.darknet import write_weights
 from tests.support.data import DATA, ROOT
+from tests.support.detectors import write_detector
 from tests.support.modnet import write_modnet
 
 Figures = dict[str, Any]
@@ -144,6 +145,24 @@ def modnet(bench: Bench) -> Figures:
     return checked(bench, "modnet", "--models-dir", bench.folder("modnet"))
 
 
+def ultralytics(bench: Bench, name: str, *flags: object) -> Figures:
+    """A trained export, with no flag that describes it."""
+    samples = data("ultralytics/pictures")
+    [built] = bench.build(data(f"ultralytics/{name}.onnx"), "--samples", samples, *flags)
+    return built.figures("accuracy", *([] if name.endswith("cls") else ["detections"]))
+
+
+def onnx_case(bench: Bench, name: str, *flags: object) -> Figures:
+    return checked(bench, data(f"onnx-cases/{name}.onnx"), *flags)
+
+
+def size_input(bench: Bench, *flags: object) -> Figures:
+    """The shapes detector as RT-DETR's exporter would write it."""
+    model = write_detector(bench.folder("size-input") / "size-input.onnx", "detr_decoded")
+    [built] = bench.build(model, "--samples", bench.shapes(16, seed=3), *flags)
+    return built.figures("accuracy", "detections")
+
+
 def rebuild(bench: Bench, family: str) -> Figures:
     """A cold build in an empty store, then one with new weights, each as the user waits for it."""
     folder = bench.folder(family)
@@ -196,6 +215,15 @@ CASES: dict[str, Callable[[Bench], Figures]] = {
     "modnet": modnet,
     "googlenet-native": _with(googlenet, "--route", "native"),
     "googlenet-onnx": _with(googlenet, "--route", "onnx"),
+    "already-quantised": _with(onnx_case, "already_quantised"),
+    "layernorm-overflow": _with(onnx_case, "layernorm_overflow"),
+    "raw-pixels": _with(onnx_case, "raw_pixels"),
+    "size-input": size_input,
+    "yolo26": _with(ultralytics, "yolo26-end2end"),
+    **{
+        f"yolo11-{k}": _with(ultralytics, f"yolo11-{k}")
+        for k in ("seg", "pose", "obb", "nms", "cls")
+    },
     "rebuild-yolov4-tiny": _with(rebuild, "yolov4-tiny"),
     "rebuild-yolov4": _with(rebuild, "yolov4"),
 }
