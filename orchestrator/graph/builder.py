@@ -1,6 +1,6 @@
 """Writing ONNX nodes at any opset: for a new graph, or to replace nodes of an existing one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,8 @@ from orchestrator.arrays import Array
 from orchestrator.graph.graph import STANDARD_DOMAINS, Graph, Shape, Weight, copy_of
 from orchestrator.graph.topology import Topology
 from orchestrator.version import __version__
+
+_PLUGIN_DOMAIN = "trt.plugins"
 
 
 class GraphBuilder:
@@ -52,6 +54,17 @@ class GraphBuilder:
             self._fp32_tensors.update(names)
         return names
 
+    def plugin(
+        self,
+        op: str,
+        inputs: Sequence[str],
+        outputs: Mapping[str, tuple[Sequence[int], DTypeLike]],
+        **fields: Any,
+    ) -> Sequence[str]:
+        """A TensorRT plugin. ONNX cannot infer its outputs, so each has its shape and type."""
+        self._graph.value_info.extend(_value_info(name, *spec) for name, spec in outputs.items())
+        return self.node_with_outputs(op, inputs, list(outputs), domain=_PLUGIN_DOMAIN, **fields)
+
     @contextmanager
     def in_fp32(self) -> Iterator[None]:
         """The nodes added inside this block compute in FP32 at any precision."""
@@ -78,6 +91,11 @@ class GraphBuilder:
         bounds = [self.constant(f"{name}.min", low), self.constant(f"{name}.max", high)]
         return self.node("Clip", [source, *bounds], name)
 
+    def reduce_sum(self, source: str, axes: Sequence[int], name: str) -> str:
+        if self.opset < 13:
+            return self.node("ReduceSum", [source], name, axes=axes)
+        return self.node("ReduceSum", [source, self.constant(f"{name}.axes", axes, np.int64)], name)
+
     def upsample_nearest(self, source: str, factor: int, name: str) -> str:
         scales = self.constant(f"{name}.scales", [1, 1, factor, factor])
         if self.opset < 11:
@@ -102,6 +120,8 @@ class GraphBuilder:
             producer_name="orchestrate",
             producer_version=__version__,
         )
+        if any(node.domain == _PLUGIN_DOMAIN for node in self._graph.node):
+            proto.opset_import.append(helper.make_opsetid(_PLUGIN_DOMAIN, 1))
         return Graph(proto, self._weights, frozenset(self._fp32_tensors), plugin_tail)
 
 

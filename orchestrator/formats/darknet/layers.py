@@ -65,11 +65,15 @@ class Upsample(DarknetLayer):
 
 @dataclass(frozen=True, kw_only=True)
 class YoloLayer(DarknetLayer):
+    """A head: [yolo], or YOLOv2's [region]."""
+
     classes: int
     anchors: tuple[tuple[float, float], ...]
     """Width and height in pixels, of the masked anchors only."""
-    scale_xy: float
-    new_coords: bool
+    scale_xy: float = 1
+    new_coords: bool = False
+    softmax: bool = False
+    """Whether the classes share one softmax, instead of having a logistic each."""
 
     @property
     def rows(self) -> int:

@@ -41,6 +41,7 @@ class DarknetModel(Model):
 
     def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
         self.refuse_native_route(options)
+        self._check_region(tensorrt, options)
         if not tensorrt.at_least(6):
             raise Blocked(
                 f"{tensorrt} can build neither the YOLO decode nor its plugin.",
@@ -86,6 +87,19 @@ class DarknetModel(Model):
 
         weights, batch = self.files["weights"], self.settings["batch"]
         return to_onnx(self.network, weights, batch, opset, plugin=plugin, fused=fused)
+
+    def _check_region(self, tensorrt: TensorRTCapabilities, options: Options) -> None:
+        region = next((head for head in self.network.heads if head.softmax), None)
+        if region and not tensorrt.at_least(7):
+            raise Blocked(
+                f"{tensorrt} cannot build the decode of the [region] at line {region.line}.",
+                "Use TensorRT 7 or later: JetPack 4.4 or later, or --generation trt8.",
+            )
+        if region and options.decode == "plugin":
+            raise Blocked(
+                f"The plugin has no softmax, which the [region] at line {region.line} needs.",
+                "Use --decode graph.",
+            )
 
     def _check_plugin(self, tensorrt: TensorRTCapabilities) -> None:
         if tensorrt.strongly_typed:

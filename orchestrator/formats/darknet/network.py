@@ -45,7 +45,11 @@ _REFUSED_SWITCHES = {
     "maxpool": ("antialiasing", "maxpool_depth", "maxpool_zero_nonmax"),
     "reorg": ("reverse",),
     "reorg3d": ("reverse",),
+    "region": ("background", "classfix"),
 }
+_HEADS = frozenset({"yolo", "region"})
+_OTHER_HEADS = frozenset({"Gaussian_yolo", "detection"})
+_CLASSIFIER_ENDINGS = frozenset({"softmax", "soft"})
 _EXPORT_INSTEAD = "Export the model to ONNX with another tool, and build that file."
 _CHECK_SIZE = (
     "Check the layer numbers, and that the input size is a multiple of the largest stride."
@@ -55,6 +59,7 @@ _CHECK_SIZE = (
 def read_network(path: Path, size: Size | None = None) -> DarknetNetwork:
     """The network of a cfg, at the cfg's own input size unless `size` is given."""
     net, *sections = read_sections(path)
+    _require_detector(path, sections)
     width, height = size or (net.integer("width", None, 1), net.integer("height", None, 1))
     input_shape = FeatureShape(net.integer("channels", None, 1), height, width)
     _check_size(net, input_shape)
@@ -69,11 +74,24 @@ def read_network(path: Path, size: Size | None = None) -> DarknetNetwork:
         _check_size(section, layer.shape)
         layers.append(layer)
     network = DarknetNetwork(input_shape, tuple(layers), bool(net.integer("letter_box", 0)))
-    if not network.heads:
-        raise InputError(f"{path} has no [yolo] layer.", "Only YOLO detectors can be converted.")
     if sum(head.rows for head in network.heads) > MAX_ROWS:
         raise InputError(f"{path} gives more than {MAX_ROWS:,} boxes.", "Use a smaller size.")
     return network
+
+
+def _require_detector(path: Path, sections: list[Section]) -> None:
+    """Checked first, since correcting a layer would not help a network of another kind."""
+    kinds = {section.kind for section in sections}
+    if kinds & _HEADS:
+        return
+    for section in sections:
+        if section.kind in _OTHER_HEADS:
+            raise section.error("is not a supported head", _EXPORT_INSTEAD)
+    what = "is a classifier: it has" if kinds & _CLASSIFIER_ENDINGS else "has"
+    raise InputError(
+        f"{path} {what} no [yolo] or [region] layer, and only YOLO detectors can be converted.",
+        _EXPORT_INSTEAD,
+    )
 
 
 @dataclass(frozen=True)
@@ -91,9 +109,9 @@ class _LayerContext:
     def shape_of(self, index: int) -> FeatureShape:
         if index == INPUT:
             return self.input
-        if isinstance(self.earlier[index], YoloLayer):
+        if isinstance(head := self.earlier[index], YoloLayer):
             raise self.section.error(
-                f"reads the output of the [yolo] layer at line {self.earlier[index].line}",
+                f"reads the output of the [{head.kind}] layer at line {head.line}",
                 "Route from a layer before that head.",
             )
         return self.earlier[index].shape
@@ -227,9 +245,25 @@ def _shortcut(section: Section, at: _LayerContext) -> DarknetLayer:
     if section.values.get("weights_type", "none") != "none":
         raise section.error("weights_type is not supported", _EXPORT_INSTEAD, "weights_type")
     sources = at.resolve("from")
-    _require_same_grid(section, [at.previous, *map(at.shape_of, sources)], "from")
+    shapes = [at.shape_of(index) for index in sources]
+    for shape in shapes:
+        # The original darknet samples the larger grid. AlexeyAB's adds the values as they lie.
+        if _is_strided(shape, at.previous):
+            raise section.error(
+                f"is strided, as it adds {shape} to {at.previous}. That is not supported, "
+                "because darknet's forks compute it differently",
+                _EXPORT_INSTEAD,
+                "from",
+            )
+    _require_same_grid(section, [at.previous, *shapes], "from")
     activation = _activation(section, "linear", SHORTCUT_ACTIVATIONS)
     return DarknetLayer(**at.fields(at.previous, *sources), activation=activation)
+
+
+def _is_strided(first: FeatureShape, second: FeatureShape) -> bool:
+    """Whether a stride lies between two grids. A wrong input size parts them by one cell."""
+    sides = map(sorted, zip(first[1:], second[1:], strict=True))
+    return any(large > small + 1 and large >= 2 * small - 1 for small, large in sides)
 
 
 def _multiply(section: Section, at: _LayerContext) -> DarknetLayer:
@@ -261,31 +295,61 @@ def _reorg(section: Section, at: _LayerContext) -> DarknetLayer:
     return DarknetLayer(**at.fields(shape))
 
 
-def _head(section: Section, at: _LayerContext) -> DarknetLayer:
-    classes, total = section.integer("classes", 20, 1), section.integer("num", 1, 1)
-    numbers = section.reals("anchors")
+def _yolo(section: Section, at: _LayerContext) -> DarknetLayer:
+    anchors = _anchors(section, section.integers("mask") if "mask" in section.values else None)
+    return YoloLayer(
+        **at.fields(at.previous),
+        classes=_classes(section, at, len(anchors)),
+        anchors=anchors,
+        scale_xy=section.real("scale_x_y", 1),
+        new_coords=bool(section.integer("new_coords", 0)),
+    )
+
+
+def _region(section: Section, at: _LayerContext) -> DarknetLayer:
+    if "tree" in section.values:
+        raise section.error(
+            "has a softmax tree, as in YOLO9000, which is not supported", _EXPORT_INSTEAD, "tree"
+        )
+    if (coords := section.integer("coords", 4)) != 4:
+        raise section.error(f"coords={coords} is not supported", _EXPORT_INSTEAD, "coords")
+    if not section.integer("softmax", 0):
+        raise section.error(
+            "is not supported without softmax=1: darknet's forks score its classes differently",
+            f"If the model was trained with softmax=1, add that line. Otherwise: {_EXPORT_INSTEAD}",
+            "softmax",
+        )
+    # Its anchors count cells, not pixels.
+    cell_width = at.input.width / at.previous.width
+    cell_height = at.input.height / at.previous.height
+    anchors = tuple((w * cell_width, h * cell_height) for w, h in _anchors(section))
+    classes = _classes(section, at, len(anchors))
+    return YoloLayer(**at.fields(at.previous), classes=classes, anchors=anchors, softmax=True)
+
+
+def _anchors(section: Section, mask: list[int] | None = None) -> tuple[tuple[float, float], ...]:
+    total, numbers = section.integer("num", 1, 1), section.reals("anchors")
     pairs = list(zip(numbers[::2], numbers[1::2], strict=False))[:total]
-    mask = section.integers("mask") if "mask" in section.values else range(total)
-    if not all(0 <= index < len(pairs) for index in mask):
+    used = mask or range(total)
+    if not all(0 <= index < len(pairs) for index in used):
         raise section.error(
             f"uses an anchor that is not among its {len(pairs)} (num={total})",
-            "Make mask, num and anchors agree.",
+            f"Make {'mask, ' if mask else ''}num and anchors agree.",
             "mask",
         )
-    if at.previous.channels != (needed := len(mask) * (5 + classes)):
+    return tuple(pairs[index] for index in used)
+
+
+def _classes(section: Section, at: _LayerContext, anchors: int) -> int:
+    classes = section.integer("classes", 20, 1)
+    if at.previous.channels != (needed := anchors * (5 + classes)):
         raise section.error(
-            f"needs {needed} channels for {len(mask)} anchors and {classes} classes, "
+            f"needs {needed} channels for {anchors} anchors and {classes} classes, "
             f"but gets {at.previous.channels}",
             f"Set filters={needed} in the layer before it, or correct classes.",
             "classes",
         )
-    return YoloLayer(
-        **at.fields(at.previous),
-        classes=classes,
-        anchors=tuple(pairs[index] for index in mask),
-        scale_xy=section.real("scale_x_y", 1),
-        new_coords=bool(section.integer("new_coords", 0)),
-    )
+    return classes
 
 
 def _require_same_grid(section: Section, shapes: list[FeatureShape], key: str) -> None:
@@ -306,5 +370,6 @@ _READERS: dict[str, Callable[[Section, _LayerContext], DarknetLayer]] = {
     "upsample": _upsample,
     "reorg": _reorg,
     "reorg3d": _reorg,
-    "yolo": _head,
+    "yolo": _yolo,
+    "region": _region,
 }

@@ -86,7 +86,7 @@ class _Body:
                 return self.graph.node("Mul", inputs, layer.name)
             case DarknetLayer(kind="avgpool"):
                 return self.graph.node("GlobalAveragePool", inputs, layer.name)
-        return inputs[0]  # [dropout] does nothing at inference, and [yolo] is decoded later.
+        return inputs[0]  # [dropout] does nothing at inference, and a head is decoded later.
 
     def _convolution(self, layer: Convolution, source: str) -> str:
         kernel = self.graph.weight(f"{layer.name}.kernel", self.weights.kernel(layer))
@@ -165,7 +165,7 @@ def _add_decode(
     tables = {head: _as_table(graph, head, source, batch) for head, source in inputs.items()}
     # Launching a kernel costs more than its work here, so similar heads are decoded together.
     decoded = []
-    for _, group in groupby(network.heads, lambda head: (head.classes, head.new_coords)):
+    for _, group in groupby(network.heads, lambda h: (h.classes, h.new_coords, h.softmax)):
         heads = list(group)
         table = _join(graph, [tables[head] for head in heads], f"{heads[0].name}_joined")
         decoded.append(_decode(graph, table, heads, network, fused))
@@ -261,7 +261,14 @@ def _decode(
         top_rank = node("ReduceMax", "top_rank", node("Sub", "ranks", penalty, ids), axes=[1])
         class_id = node("Abs", "class", top_rank)
 
-    fields = (left_top, size, objectness, class_id, probability("class_probability", best))
+    if heads[0].softmax:  # Only the best class's share is needed, and its own power is 1.
+        powers = node("Exp", "powers", node("Sub", "exponents", scores, best))
+        total = graph.reduce_sum(powers, [1], f"{prefix}_total")
+        class_probability = node("Div", "class_probability", np.ones((1, 1, 1)), total)
+    else:
+        class_probability = probability("class_probability", best)
+
+    fields = (left_top, size, objectness, class_id, class_probability)
     return node("Concat", "columns", *fields, axis=1)
 
 
