@@ -16,10 +16,10 @@ from orchestrator.heads import head_for
 from orchestrator.options import ModelOptions, Options, Preprocessing, Size
 
 if TYPE_CHECKING:
+    from orchestrator.formats.nms import OutputForm
     from orchestrator.formats.ssd.detector import Detector
     from orchestrator.formats.ssd.frozen_graph import Endpoints, FrozenGraph
     from orchestrator.formats.ssd.pipeline_config import PipelineConfig
-    from orchestrator.formats.ssd.to_onnx import OutputForm
     from orchestrator.graph.graph import Graph
 
 NAMES = (
@@ -58,7 +58,7 @@ class SsdModel(Model):
         if obstacle is None:
             plugins = () if tensorrt.at_least(7) else ("flatten_concat",)
             return Route("native", tensorrt, plugins=plugins)
-        has_onnx_route = self.raw_outputs or _builds_nms(tensorrt)
+        has_onnx_route = self.raw_outputs or builds_nms(tensorrt)
         if options.route is None and (has_onnx_route or tensorrt.generation == "rtx"):
             return self._onnx_route(tensorrt)
         if has_onnx_route:
@@ -101,7 +101,7 @@ class SsdModel(Model):
     def _onnx_route(self, tensorrt: TensorRTCapabilities) -> Route:
         if self.raw_outputs:
             warning = "The engine gives `boxes` and `scores`; existing programs expect `NMS`."
-        elif _builds_nms(tensorrt):
+        elif builds_nms(tensorrt):
             warning = (
                 "Through ONNX, Input, NMS and NMS_1 have a batch axis, so programs that call "
                 "execute_async need execute_async_v2 or later, and NMS_1's count is a float."
@@ -116,7 +116,8 @@ class SsdModel(Model):
         return Route("onnx", tensorrt, warnings=(warning,))
 
 
-def _builds_nms(tensorrt: TensorRTCapabilities) -> bool:
+def builds_nms(tensorrt: TensorRTCapabilities) -> bool:
+    """Whether its ONNX parser takes NMS, as a plugin or as an operator."""
     return tensorrt.at_least(8) and tensorrt.generation != "rtx"
 
 
