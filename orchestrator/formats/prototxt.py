@@ -101,13 +101,13 @@ class Block:
     def flag(self, key: str, default: bool) -> bool:
         return self.choice(key, _TRUE + _FALSE, str(default)) in _TRUE
 
-    def choice(self, key: str, names: tuple[str, ...], default: str) -> str:
-        """An enum, which may be written as its number: `names` is in that order."""
+    def choice(self, key: str, names: tuple[str, ...], default: str, first: int = 0) -> str:
+        """An enum, which may be written as its number: `names` counts up from `first`."""
         value = self.text(key, default)
         if value in names:
             return value
-        if value in map(str, range(len(names))):
-            return names[int(value)]
+        if value in map(str, range(first, first + len(names))):
+            return names[int(value) - first]
         raise self.error(f"`{key}` cannot be {value[:40]!r}", suggest(value[:40], names), key)
 
     def refuse_others(self, harmless: Collection[str] = ()) -> None:

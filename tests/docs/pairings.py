@@ -11,7 +11,8 @@ from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
 from orchestrator.planning.route import choose_route
 from tests.support.caffe import declare_input, layer, write_caffe
-from tests.support.darknet import write_model
+from tests.support.caffe_ssd import write_ssd
+from tests.support.darknet import write_model, write_region
 from tests.support.modnet import write_modnet
 from tests.support.onnx_models import write_classifier
 from tests.support.ssd import TRAINED
@@ -80,9 +81,13 @@ def ssd(folder):
 PAIRINGS = [
     Pairing("DarkNet YOLO", "`--decode graph`", write_model, {"decode": "graph"}, True),
     Pairing("DarkNet YOLO", "`--decode plugin`", write_model, {"decode": "plugin"}, True),
+    Pairing("DarkNet YOLOv2", "`--decode graph`", write_region),
     Pairing("Any ONNX", "", onnx),
     Pairing("Caffe", "`--route native`", caffe, {"route": "native"}, True),
     Pairing("Caffe", "`--route onnx`", caffe, {"route": "onnx"}, True),
+    Pairing("Caffe-SSD", "`--route native`", write_ssd, {"route": "native"}),
+    Pairing("Caffe-SSD", "`--route onnx`", write_ssd, {"route": "onnx"}, False, ("trt8",)),
+    Pairing("Caffe-SSD", "`--raw-outputs`", write_ssd, {"raw_outputs": True}),
     Pairing("SSD", "`--route native`", ssd, {"route": "native"}),
     Pairing("SSD", "`--route onnx`", ssd, {"route": "onnx"}, True, ("trt8", "trt10")),
     Pairing("SSD", "`--raw-outputs`", ssd, {"raw_outputs": True}),

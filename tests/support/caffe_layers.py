@@ -40,6 +40,11 @@ LAYERS = {
     "shared prelu": layer("PReLU", "prelu_param { channel_shared: true }"),
     "sigmoid": layer("Sigmoid"),
     "lrn": layer("LRN", "lrn_param { local_size: 3 alpha: 0.5 }"),
+    "normalize": layer("Normalize", "norm_param { eps: 50 }"),
+    "normalize by place": layer(
+        "Normalize", "norm_param { across_spatial: false channel_shared: false }"
+    ),
+    "shared normalize": layer("Normalize", "norm_param { across_spatial: false }"),
     "sum": _BRANCH + layer("Eltwise", "", "data a"),
     "weighted sum": _BRANCH
     + layer("Eltwise", "eltwise_param { coeff: [2, -1, 1] }", "data a data"),

@@ -61,6 +61,33 @@ classes=2
 num=2
 """
 
+# YOLOv2 in small: a finer map joins the last one through [reorg].
+REGION_CFG = (
+    TINY_CFG.replace("width=64", "width=96").partition("[convolutional]\nfilters=14")[0]
+    + """\
+[route]
+layers=-2
+
+[reorg]
+stride=2
+
+[route]
+layers=-1,-3
+
+[convolutional]
+filters=16
+size=1
+activation=linear
+
+[region]
+anchors=0.6,0.9, 2.5,1.7
+classes=3
+coords=4
+num=2
+softmax=1
+"""
+)
+
 
 def write_weights(cfg, path=None, seed=0):
     """Random weights that keep activations near 1 at any depth, so that mistakes show."""
@@ -94,6 +121,15 @@ def write_model(folder, name="tiny", cfg=TINY_CFG, seed=0):
     path.write_text(cfg, encoding="utf-8")
     write_weights(path, seed=seed)
     return path
+
+
+def write_region(folder):
+    """Write a small YOLOv2, which detects something in any image."""
+    cfg = write_model(folder, "region", REGION_CFG)
+    values = np.fromfile(cfg.with_suffix(".weights"), "<f4")
+    values[-16 * 48 :] *= 3  # The head's kernel. Larger logits make some scores high.
+    values.tofile(cfg.with_suffix(".weights"))
+    return cfg
 
 
 def write_yolov4_416(folder):

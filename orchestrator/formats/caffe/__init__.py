@@ -5,7 +5,7 @@ from orchestrator.formats.base import Format
 FORMAT = Format(
     "caffe",
     default_generation="trt7",
-    options=["layout", "preprocessing"],
+    options=["layout", "preprocessing", "raw_outputs"],
     suffix=".prototxt",
     weights_suffix=".caffemodel",
 )

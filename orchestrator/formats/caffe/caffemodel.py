@@ -30,12 +30,15 @@ _SCHEMA = {
         "floats": (5, "[bytes]"),
         "shape": (7, "Shape"),
         "doubles": (8, "[bytes]"),
+        "raw_type": (10, "int32"),
+        "raw": (12, "bytes"),
     },
     "Layer": {"name": (1, "bytes"), "blobs": (7, "[Blob]")},
     "V1Layer": {"name": (4, "bytes"), "blobs": (6, "[Blob]")},
     "Net": {"v1_layers": (2, "[V1Layer]"), "layers": (100, "[Layer]")},
 }
 _Net = message_class(_SCHEMA, "Net")
+_RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}  # NVCaffe's, in which OpenCV ships FP16 models.
 _WRONG_PAIR = "Use the caffemodel that was trained with this prototxt, at the size it expects."
 
 
@@ -91,14 +94,18 @@ def _array(blob: Any, shape: Shape, subject: str) -> Array:
         raise InputError(
             f"{subject} is {format_shape(declared[:9])}, not {format_shape(shape)}.", _WRONG_PAIR
         )
-    dtype = np.dtype("<f8" if blob.doubles else "<f4")
-    raw = b"".join(blob.doubles or blob.floats)
+    if blob.raw and blob.raw_type in _RAW_TYPES:
+        dtype, raw = np.dtype(_RAW_TYPES[blob.raw_type]), blob.raw
+    else:
+        dtype = np.dtype("<f8" if blob.doubles else "<f4")
+        raw = b"".join(blob.doubles or blob.floats)
     if len(raw) != math.prod(shape) * dtype.itemsize:
         raise InputError(
             f"{subject} has {len(raw) // dtype.itemsize:,} values, not {math.prod(shape):,}.",
             "Save it again from Caffe, with float weights.",
         )
-    return np.frombuffer(raw, dtype).reshape(shape)
+    values = np.frombuffer(raw, dtype).reshape(shape)
+    return values.astype(np.promote_types(dtype, np.float32), copy=False)
 
 
 def _normalised(layer: CaffeLayer, arrays: list[Array], subject: str) -> list[Array]:

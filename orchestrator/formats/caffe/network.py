@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.errors import suggest
-from orchestrator.formats.caffe import operations
+from orchestrator.errors import InputError, suggest
+from orchestrator.formats.caffe import operations, ssd_operations
 from orchestrator.formats.caffe.operations import MAX_RANK, Operation, Shape, format_shape
 from orchestrator.formats.prototxt import Block
 from orchestrator.options import MAX_BATCH, MAX_TENSOR_VALUES, Size
@@ -24,6 +24,7 @@ class LayerKind(NamedTuple):
     """Takes the layer's parameter block and the shapes of its bottoms."""
     min_bottoms: int = 1
     max_bottoms: int = 1
+    max_tops: int = 1
 
 
 KINDS = {
@@ -34,30 +35,36 @@ KINDS = {
     "Deconvolution": LayerKind(
         "convolution_param", partial(operations.convolution, transposed=True)
     ),
+    "DetectionOutput": LayerKind(
+        "detection_output_param", ssd_operations.detection_output, 3, 3, max_tops=2
+    ),
     "Dropout": LayerKind("dropout_param", operations.unchanged),
     "Eltwise": LayerKind("eltwise_param", operations.eltwise, 2, MAX_BOTTOMS),
     "Flatten": LayerKind("flatten_param", operations.flatten),
     "InnerProduct": LayerKind("inner_product_param", operations.inner_product),
     "LRN": LayerKind("lrn_param", operations.lrn),
+    "Normalize": LayerKind("norm_param", operations.normalize),
     "Permute": LayerKind("permute_param", operations.permute),
     "Pooling": LayerKind("pooling_param", operations.pooling),
     "PReLU": LayerKind("prelu_param", operations.prelu),
+    "PriorBox": LayerKind("prior_box_param", ssd_operations.prior_box, 2, 2),
     "ReLU": LayerKind("relu_param", operations.relu),
     "Reshape": LayerKind("reshape_param", operations.reshape),
     "Scale": LayerKind("scale_param", operations.scale, 1, 2),
     "Sigmoid": LayerKind("sigmoid_param", operations.unchanged),
-    "Slice": LayerKind("slice_param", operations.slice_into),
+    "Slice": LayerKind("slice_param", operations.slice_into, max_tops=MAX_LAYERS),
     "Softmax": LayerKind("softmax_param", operations.softmax),
 }
 
-# Fields for training, or for choosing among Caffe's own kernels.
+# Fields for training, for choosing among Caffe's own kernels, or for saving and showing results.
 _HARMLESS_LAYER_FIELDS = frozenset(
     {"blob_share_mode", "blobs_lr", "loss_weight", "param", "propagate_down", "weight_decay"}
     | {kind.parameter_block for kind in KINDS.values()}
 )
 _HARMLESS_PARAMETERS = frozenset(
     {"bias_filler", "filler", "weight_filler", "engine", "force_nd_im2col"}
-    | {"dropout_ratio", "moving_average_fraction", "stable_prod_grad"}
+    | {"dropout_ratio", "moving_average_fraction", "stable_prod_grad", "scale_filler"}
+    | {"save_output_param", "save_file", "visualize", "visualize_threshold"}
 )
 # V1 files spell InnerProduct as INNER_PRODUCT.
 _V1_NAMES = {re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name).upper(): name for name in KINDS}
@@ -91,8 +98,26 @@ class CaffeNetwork:
     layers: list[CaffeLayer]
     outputs: list[CaffeTensor]
 
+    @property
+    def detection_output(self) -> CaffeLayer | None:
+        return next((layer for layer in self.layers if layer.kind == "DetectionOutput"), None)
+
     def locate(self, layer: CaffeLayer) -> str:
         return f"layer {layer.name!r} ({self.path}:{layer.line})"
+
+    def prior_boxes(self, detection_output: CaffeLayer) -> list[CaffeLayer]:
+        """The PriorBox layers that make its priors, in order."""
+        makers = {top: layer for layer in self.layers for top in layer.tops}
+        priors = [detection_output.bottoms[2]]
+        join = makers.get(priors[0])
+        if join and join.kind == "Concat" and join.parameters["axis"] == 2:
+            priors = join.bottoms
+        if not all(tensor in makers and makers[tensor].kind == "PriorBox" for tensor in priors):
+            raise InputError(
+                f"{self.locate(detection_output)} has priors that are not supported.",
+                "Make its third bottom a PriorBox, or one Concat of them with `axis: 2`.",
+            )
+        return [makers[tensor] for tensor in priors]
 
 
 def read_network(root: Block, size: Size | None = None) -> CaffeNetwork:
@@ -112,7 +137,24 @@ def read_network(root: Block, size: Size | None = None) -> CaffeNetwork:
             builder.add_layer(block)
     if not builder.layers:
         raise root.error("no layer computes anything", "Check that this is the deploy prototxt.")
-    return CaffeNetwork(root.path, name, builder.inputs, builder.layers, builder.finish())
+    network = CaffeNetwork(root.path, name, builder.inputs, builder.layers, builder.finish())
+    return _with_detections_first(network)
+
+
+def _with_detections_first(network: CaffeNetwork) -> CaffeNetwork:
+    """Check an SSD's ending. A head reads the first output, so the rows go there."""
+    if not (first := network.detection_output):
+        return network
+    for layer in network.layers:
+        is_another = layer.kind == first.kind and layer is not first
+        if is_another or set(layer.bottoms) & set(first.tops):
+            raise InputError(
+                f"{network.locate(layer)} follows a DetectionOutput, which is not supported.",
+                "Remove it, so that one DetectionOutput ends the network.",
+            )
+    network.prior_boxes(first)
+    others = [tensor for tensor in network.outputs if tensor not in first.tops]
+    return replace(network, outputs=[*first.tops, *others])
 
 
 def _declared_shapes(root: Block) -> list[Shape]:
@@ -182,6 +224,10 @@ class _NetworkBuilder:
         sources = [self._read(block, blob) for blob in bottoms]
         operation = _read_operation(kind, block, [source.shape for source in sources], len(tops))
         block.refuse_others(_HARMLESS_LAYER_FIELDS)
+        if kind == "DetectionOutput" and len(tops) == 1:
+            tops.append(
+                f"{tops[0]}_count" if "keep_count" in (*self._blobs, *tops) else "keep_count"
+            )
         if operation.blobs:
             if name in self._weighted:
                 raise block.error(f"two layers with weights are named {name!r}", key="name")
@@ -255,7 +301,7 @@ def _read_operation(name: str, layer: Block, bottoms: list[Shape], tops: int) ->
     kind = KINDS[name]
     if not kind.min_bottoms <= len(bottoms) <= kind.max_bottoms:
         raise layer.error(f"this {name} cannot have {len(bottoms)} bottoms", key="bottom")
-    if tops == 0 or (tops > 1 and name != "Slice"):
+    if not 1 <= tops <= kind.max_tops:
         raise layer.error(f"this {name} cannot have {tops} tops", key="top")
     if layer.text("phase") == "TRAIN" and name in ("BatchNorm", "Dropout"):
         raise layer.error(f"`phase: TRAIN` makes a {name} act as in training", key="phase")

@@ -50,7 +50,7 @@ def read_axis(block: Block, shape: Shape, default: int, key: str = "axis", least
 
 
 def convolution(block: Block, bottoms: list[Shape], *, transposed: bool = False) -> Operation:
-    batch, channels, *sides = _require_4d(block, bottoms[0])
+    batch, channels, *sides = require_4d(block, bottoms[0])
     if read_axis(block, bottoms[0], 1) != 1:
         raise block.error("a convolution's `axis` must be 1", key="axis")
     filters, group = block.integer("num_output", least=1), block.integer("group", 1, least=1)
@@ -82,7 +82,7 @@ def convolution(block: Block, bottoms: list[Shape], *, transposed: bool = False)
 
 
 def pooling(block: Block, bottoms: list[Shape]) -> Operation:
-    batch, channels, *sides = _require_4d(block, bottoms[0])
+    batch, channels, *sides = require_4d(block, bottoms[0])
     method = block.choice("pool", ("MAX", "AVE"), "MAX")
     is_global = block.flag("global_pooling", False)
     kernel, stride, pad = _window(block, tuple(sides) if is_global else None)
@@ -126,10 +126,10 @@ def lrn(block: Block, bottoms: list[Shape]) -> Operation:
         parameters[key] = block.number(key, default)
         if parameters[key] <= 0:
             raise block.error(f"`{key}` must be above 0", key=key)
-    return Operation([_require_4d(block, bottoms[0])], parameters)
+    return Operation([require_4d(block, bottoms[0])], parameters)
 
 
-def _require_4d(block: Block, shape: Shape) -> Shape:
+def require_4d(block: Block, shape: Shape) -> Shape:
     if len(shape) != 4:
         raise block.error(
             f"this layer needs an input of 4 dimensions, not {format_shape(shape)}",
@@ -176,6 +176,16 @@ def relu(block: Block, bottoms: list[Shape]) -> Operation:
 def prelu(block: Block, bottoms: list[Shape]) -> Operation:
     shared = block.flag("channel_shared", False)
     return Operation(bottoms, {"channel_shared": shared}, ((1 if shared else bottoms[0][1],),))
+
+
+def normalize(block: Block, bottoms: list[Shape]) -> Operation:
+    shape, shared = require_4d(block, padded(bottoms[0])), block.flag("channel_shared", True)
+    parameters = {
+        "across_spatial": block.flag("across_spatial", True),
+        "channel_shared": shared,
+        "eps": block.number("eps", 1e-10),
+    }
+    return Operation(bottoms, parameters, ((1 if shared else shape[1],),))
 
 
 def softmax(block: Block, bottoms: list[Shape]) -> Operation:

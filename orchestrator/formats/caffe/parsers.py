@@ -7,42 +7,54 @@ from orchestrator.capabilities import TensorRTCapabilities, oldest_capabilities
 from orchestrator.errors import Blocked
 from orchestrator.formats.caffe.network import KINDS, CaffeLayer, CaffeNetwork
 from orchestrator.formats.caffe.operations import padded
+from orchestrator.formats.ssd.model import builds_nms
 from orchestrator.options import RouteName
 
-_ENUMS = ("pool", "operation")
+_ENUMS = ("pool", "operation", "code_type")
 
 
 def choose_parser(
-    network: CaffeNetwork, tensorrt: TensorRTCapabilities, asked: RouteName | None
+    network: CaffeNetwork, tensorrt: TensorRTCapabilities, asked: RouteName | None, *, raw: bool
 ) -> RouteName:
-    route = asked or ("onnx" if tensorrt.at_least(10) else "native")
-    if obstacle := _obstacle(network, tensorrt, route):
-        raise Blocked(obstacle, _remedy(network, tensorrt, route))
+    """`raw` ends an SSD before its NMS."""
+    route = asked or ("onnx" if raw or tensorrt.at_least(10) else "native")
+    if obstacle := _obstacle(network, tensorrt, route, raw):
+        raise Blocked(obstacle, _remedy(network, tensorrt, route, raw))
     return route
 
 
 def _obstacle(
-    network: CaffeNetwork, tensorrt: TensorRTCapabilities, route: RouteName
+    network: CaffeNetwork, tensorrt: TensorRTCapabilities, route: RouteName, raw: bool
 ) -> str | None:
     if route == "native" and tensorrt.at_least(10):
         return f"{tensorrt} has no Caffe parser, so there is no native route."
     parser = f"The {'Caffe' if route == 'native' else 'ONNX'} parser of {tensorrt}"
     if route == "native" and any(len(tensor.shape) > 4 for tensor in network.inputs):
         return f"{parser} cannot take an input of more than 4 dimensions."
+    if route == "native" and raw:
+        return f"{parser} always ends an SSD in NMS, and raw outputs were asked for."
     unsupported = _unsupported_by_caffe_parser if route == "native" else _unsupported_by_onnx_parser
     for layer in network.layers:
+        if raw and layer.kind == "DetectionOutput":
+            continue
         if feature := unsupported(layer, tensorrt):
             return f"{parser} cannot take {feature}: see {network.locate(layer)}."
     return None
 
 
-def _remedy(network: CaffeNetwork, tensorrt: TensorRTCapabilities, route: RouteName) -> str:
+def _remedy(
+    network: CaffeNetwork, tensorrt: TensorRTCapabilities, route: RouteName, raw: bool
+) -> str:
     other: RouteName = "onnx" if route == "native" else "native"
-    remedies = [] if _obstacle(network, tensorrt, other) else [f"--route {other}"]
+    remedies = [] if _obstacle(network, tensorrt, other, raw) else [f"--route {other}"]
     # Both of TensorRT 8's parsers accept everything that those of any other version do.
-    if not _obstacle(network, oldest_capabilities("trt8"), route):
+    if not _obstacle(network, oldest_capabilities("trt8"), route, raw):
         remedies.append("--generation trt8 on a target that has it")
-    return f"Use {', or '.join(remedies or ['--route onnx with --generation trt8 or later'])}."
+    remedies = remedies or ["--route onnx with --generation trt8 or later"]
+    if not raw and network.detection_output and not _obstacle(network, tensorrt, "onnx", raw=True):
+        by_onnx = "--route onnx with " if route == "native" else ""
+        remedies.append(f"{by_onnx}--raw-outputs for boxes and scores without NMS")
+    return f"Use {', or '.join(remedies)}."
 
 
 def _unsupported_by_caffe_parser(layer: CaffeLayer, tensorrt: TensorRTCapabilities) -> str | None:
@@ -62,6 +74,9 @@ def _unsupported_by_caffe_parser(layer: CaffeLayer, tensorrt: TensorRTCapabiliti
             return "a Scale that is not one learned factor for each channel"
         case "Crop" if parameters["axis"] < 2:
             return "a Crop of channels"
+        case "DetectionOutput" if parameters["keep_top_k"] > parameters["nms_param"]["top_k"]:
+            # The plugin would run, and write no rows.
+            return "a DetectionOutput that keeps more boxes than its `top_k`, or its priors"
         case "Reshape" | "Flatten" | "Permute":
             return None
     return "a layer of more than 4 dimensions" if len(layer.bottoms[0].shape) > 4 else None
@@ -71,6 +86,8 @@ def _unsupported_by_onnx_parser(layer: CaffeLayer, tensorrt: TensorRTCapabilitie
     is_dilated = layer.kind == "Deconvolution" and layer.parameters["dilation"] != [1, 1]
     if is_dilated and not tensorrt.at_least(7, 1):
         return "a dilated Deconvolution"
+    if layer.kind == "DetectionOutput" and not builds_nms(tensorrt):
+        return "the NMS of a DetectionOutput"
     if len(layer.tops[0].shape) > 4 and not tensorrt.at_least(6):
         return "a layer of more than 4 dimensions"
     return None
@@ -81,7 +98,8 @@ def native_prototxt(network: CaffeNetwork) -> str:
 
     That parser silently differs from Caffe. It skips V1 `layers` and layers of the test phase,
     ignores `include`, `concat_dim` and Flatten, gives LRN a beta of 5 and Scale a bias by default,
-    and swaps a deconvolution's height and width.
+    and swaps a deconvolution's height and width. Its SSD plugins need all four variances, and a
+    second top for DetectionOutput.
     """
     inputs = [
         {
@@ -113,6 +131,8 @@ def _fields(layer: CaffeLayer) -> dict[str, Any]:
         parameters = {"order": [*order, *range(len(order), 4)]}
     elif kind == "Eltwise":
         parameters = {"operation": parameters["operation"]}
+    elif kind == "DetectionOutput":
+        parameters = {key: value for key, value in parameters.items() if key != "clip"}
     elif kind == "Pooling" and not parameters["torch_pooling"]:
         parameters = {key: value for key, value in parameters.items() if key != "torch_pooling"}
     return {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -11,23 +12,51 @@ from orchestrator.arrays import Array
 from orchestrator.formats.caffe.caffemodel import Blobs
 from orchestrator.formats.caffe.network import CaffeLayer, CaffeNetwork, CaffeTensor
 from orchestrator.formats.caffe.operations import Shape, padded
+from orchestrator.formats.caffe.ssd_to_onnx import add_detection_output, priors_of
+from orchestrator.formats.nms import OutputForm
 from orchestrator.graph.builder import GraphBuilder
 from orchestrator.graph.graph import Graph, Weight
 
 
-def to_onnx(network: CaffeNetwork, blobs: Blobs, opset: int, *, dynamic_batch: bool) -> Graph:
+def to_onnx(
+    network: CaffeNetwork, blobs: Blobs, opset: int, form: OutputForm, *, dynamic_batch: bool
+) -> Graph:
+    """`form` is how a DetectionOutput ends, if there is one."""
+
     def shape_of(tensor: CaffeTensor) -> list[int | str]:
         return ["batch" if dynamic_batch else 1, *padded(tensor.shape)[1:]]
 
     builder = GraphBuilder(network.name or network.path.stem, opset)
     for tensor in network.inputs:
         builder.input(tensor.name, shape_of(tensor))
-    for layer in network.layers:
+    detection = network.detection_output
+    scores: set[CaffeTensor] = set()
+    for layer in _needed_layers(network):
+        if layer is detection:
+            add_detection_output(builder, network, layer, form)
+            continue
+        # An SSD's scores stay in FP32, since FP16 would tie many of those that NMS sorts.
+        if is_score := detection and (
+            layer.kind == "Softmax" or scores.intersection(layer.bottoms)
+        ):
+            scores.update(layer.tops)
         emitter = _Emitter(builder, layer, blobs.get(layer.name, []))
-        getattr(emitter, f"emit_{layer.kind.lower()}")()
+        with builder.in_fp32() if is_score else nullcontext():
+            getattr(emitter, f"emit_{layer.kind.lower()}")()
     for tensor in network.outputs:
-        builder.output(tensor.name, shape_of(tensor))
+        if not detection or tensor not in detection.tops:
+            builder.output(tensor.name, shape_of(tensor))
     return builder.finish()
+
+
+def _needed_layers(network: CaffeNetwork) -> list[CaffeLayer]:
+    """All but those that only make a DetectionOutput's priors, which become part of its decode."""
+    needed, layers = set(network.outputs), []
+    for layer in reversed(network.layers):
+        if needed.intersection(layer.tops):
+            needed.update(layer.bottoms[:2] if layer.kind == "DetectionOutput" else layer.bottoms)
+            layers.append(layer)
+    return layers[::-1]
 
 
 class _Emitter:
@@ -106,6 +135,19 @@ class _Emitter:
         # The squares overflow FP16 from 256 on, and GoogLeNet's pixels are not scaled down.
         with self._builder.in_fp32():
             self._finish("LRN", [self._bottom], **attributes)
+
+    def emit_normalize(self) -> None:
+        axes = [1, 2, 3] if self._parameters["across_spatial"] else [1]
+        with self._builder.in_fp32():  # As in LRN, the squares overflow FP16.
+            squares = self._step("Mul", [self._bottom, self._bottom])
+            total = self._builder.reduce_sum(squares, axes, self._name())
+            total = self._step("Add", [total, self._along(1, np.array(self._parameters["eps"]))])
+            unit = self._step("Div", [self._bottom, self._step("Sqrt", [total])])
+        self._finish("Mul", [unit, self._along(1, self._blobs[0])])
+
+    def emit_priorbox(self) -> None:
+        with self._builder.in_fp32():
+            self._finish("Identity", [self._weight(priors_of(self._layer).reshape(1, 2, -1, 1))])
 
     def emit_relu(self) -> None:
         if slope := self._parameters["negative_slope"]:

@@ -74,6 +74,14 @@ def test_lrn_adds_k(tmp_path):
     assert_every_opset_gives(prototxt, {"out": PICTURES / np.sqrt(2 + 0.2 * sums)})
 
 
+def test_normalize_across_the_map_with_a_scale_for_each_channel(tmp_path):
+    text = declare_input(*SHAPE) + layer("Normalize", "norm_param { channel_shared: false }")
+    prototxt = write_caffe(tmp_path, text)
+    (scales,) = random_blobs(prototxt)["Normalize-out"]
+    lengths = np.linalg.norm(PICTURES.reshape(2, -1), axis=1).reshape(2, 1, 1, 1)
+    assert_every_opset_gives(prototxt, {"out": PICTURES / lengths * scales[:, None, None]})
+
+
 def test_slices_are_equal_by_default(tmp_path):
     prototxt = write_caffe(tmp_path, declare_input(*SHAPE) + layer("Slice", top="a b c"))
     assert_every_opset_gives(prototxt, dict(zip("abc", np.split(PICTURES, 3, 1), strict=True)))

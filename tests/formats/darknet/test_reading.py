@@ -70,7 +70,7 @@ def test_forms_that_mean_the_same(tmp_path, form):
         ("size=4", "size=4\nmaxpool_depth=1", 16, "maxpool_depth is not supported"),
         ("[maxpool]", "[local_avgpool]", 14, "[local_avgpool] is not a supported layer"),
         ("[maxpool]", "[shortcut]\nfrom=-1\nweights_type=per_channel", 16, "weights_type"),
-        ("[yolo]", "[region]", 31, "[region] is not a supported layer"),
+        ("[yolo]", "[Gaussian_yolo]", 31, "[Gaussian_yolo] is not a supported head"),
         ("=leaky", "=leaky # fast", 12, "move the comment"),
         ("=leaky", "=leeky", 12, "Did you mean 'leaky'?"),
         ("filters=8", "filters=eight", 8, "not a number"),
@@ -102,8 +102,9 @@ def test_too_many_layers_are_refused(tmp_path):
 
 
 KEYS = "filters size stride stride_x pad padding dilation groups group_id layers from mask num"
-KEYS += " anchors classes activation width channels scale scale_wh scale_x_y new_coords"
+KEYS += " anchors classes activation width channels scale scale_wh scale_x_y new_coords softmax"
 KINDS = "net conv maxpool avg route shortcut sam scale_channels upsample reorg reorg3d yolo dropout"
+KINDS += " region"
 VALUES = st.one_of(
     st.integers(-4, 9).map(str),
     st.sampled_from(["", "-1,-2", "1e999", "9" * 30, "mish", "1,", "#", "0.5", "٣"]),
