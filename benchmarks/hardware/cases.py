@@ -17,7 +17,8 @@ from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
 from orchestrator.verification.verifier import Verifier
 from tests.support.caffe import write_googlenet
-from tests.support.darknet import write_weights
+from tests.support.caffe_ssd import write_ssd
+from tests.support.darknet import write_region, write_weights
 from tests.support.data import DATA, ROOT
 from tests.support.detectors import write_detector
 from tests.support.modnet import write_modnet
@@ -140,6 +141,16 @@ def ssd(bench: Bench, *flags: object) -> Figures:
     return built.figures("accuracy", "detections")
 
 
+def caffe_ssd(bench: Bench, *flags: object) -> Figures:
+    [built] = bench.build(write_ssd(bench.folder("caffe-ssd")), "--samples", data("images"), *flags)
+    return built.figures("accuracy", "detections")
+
+
+def region(bench: Bench) -> Figures:
+    [built] = bench.build(write_region(bench.folder("region")), "--samples", data("images"))
+    return built.figures("accuracy", "detections")
+
+
 def modnet(bench: Bench) -> Figures:
     write_modnet(bench.folder("modnet"))
     return checked(bench, "modnet", "--models-dir", bench.folder("modnet"))
@@ -212,6 +223,9 @@ CASES: dict[str, Callable[[Bench], Figures]] = {
     "ssd-onnx-fp32": _with(ssd, "--route", "onnx", "--precision", "fp32"),
     "ssd-onnx": _with(ssd, "--route", "onnx"),
     "ssd-native": _with(ssd, "--route", "native"),
+    "caffe-ssd-native": _with(caffe_ssd, "--route", "native"),
+    "caffe-ssd-onnx": _with(caffe_ssd, "--route", "onnx"),
+    "region": region,
     "modnet": modnet,
     "googlenet-native": _with(googlenet, "--route", "native"),
     "googlenet-onnx": _with(googlenet, "--route", "onnx"),

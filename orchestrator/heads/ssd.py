@@ -27,7 +27,8 @@ class SsdHead(DetectorHead):
 
     def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
         rows = outputs[0].reshape(-1, ROW_LENGTH)
-        return Detections(rows[:, 3:], rows[:, 2], rows[:, 1].round().astype(int))
+        # TensorRT's plugin clips the boxes and Caffe does not, so both are compared clipped.
+        return Detections(rows[:, 3:].clip(0, 1), rows[:, 2], rows[:, 1].round().astype(int))
 
     def compare(self, run: Comparison) -> Check:
         """Compare detections, not values: after NMS, the least rounding reorders the rows."""

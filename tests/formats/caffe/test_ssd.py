@@ -10,7 +10,8 @@ from orchestrator.capabilities import capabilities_of
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.caffe.model import load
 from orchestrator.graph.reference import Reference
-from orchestrator.options import Options, Preprocessing
+from orchestrator.heads.detector import ImageOutputs
+from orchestrator.options import Options, Preprocessing, Size
 from tests.support.caffe import declare_input, layer, write_caffe
 from tests.support.caffe_layers import opencv_output
 from tests.support.caffe_ssd import SHAPE, opencv_rows, ssd_prototxt, write_ssd
@@ -139,6 +140,14 @@ def test_the_files_for_tensorrts_caffe_parser_mean_the_same(tmp_path, variant):
     assert 'type: "Flatten"' not in text
     handed.write_text(text.replace('top: "keep_count"', ""))  # OpenCV takes only one top.
     assert_same_rows(opencv_rows(handed, IMAGE), opencv_rows(tmp_path / "ssd.prototxt", IMAGE))
+
+
+def test_the_native_routes_clipped_boxes_match_the_reference(tmp_path):
+    model = model_of(tmp_path, priors={"min_size": 100, "max_size": 120})
+    rows = used_rows(model.reference())
+    clipped = np.hstack([rows[:, :3], rows[:, 3:].clip(0, 1)])
+    image = ImageOutputs({"rows": rows}, {"rows": clipped}, Size(64, 48))
+    assert model.head.match([image], "fp32").status == "passed"
 
 
 def test_a_prototxt_that_was_adapted_for_tensorrt_keeps_its_second_top(tmp_path):
