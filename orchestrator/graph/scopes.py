@@ -35,7 +35,7 @@ class Scope:
         for node in body.node:
             if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
                 self._constants[node.output[0]] = node.attribute[0].t
-            elif not (self._variables.isdisjoint(names_read_by(node)) or self._is_fixed(node)):
+            elif self._runs_in_the_engine(node):
                 self._variables.update(filter(None, node.output))
 
     def element_type(self, name: str) -> int:
@@ -63,13 +63,16 @@ class Scope:
         return name
 
     def is_variable(self, name: str) -> bool:
-        """Whether the tensor depends on an input's values, or on a dynamic shape."""
+        """Whether it depends on an input's values, a dynamic shape or a DequantizeLinear."""
         return name in self._variables
 
-    def _is_fixed(self, node: onnx.NodeProto) -> bool:
-        if node.op_type not in ("Shape", "Size") or not node.input:
-            return False
-        return (shape := self.shape(node.input[0])) is not None and None not in shape
+    def _runs_in_the_engine(self, node: onnx.NodeProto) -> bool:
+        if node.op_type in ("Shape", "Size") and node.input:
+            shape = self.shape(node.input[0])
+            if shape is not None and None not in shape:
+                return False
+        reads_variable = not self._variables.isdisjoint(names_read_by(node))
+        return reads_variable or node.op_type == "DequantizeLinear"
 
 
 def scopes_of(graph: Graph) -> list[Scope]:

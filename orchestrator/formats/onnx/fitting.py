@@ -133,9 +133,10 @@ def _describe(refusals: Sequence[Refusal]) -> str:
 def _advice(refusals: Sequence[Refusal], graph: Graph, route: Route) -> Iterator[str]:
     subjects, kinds = {r.subject for r in refusals}, {r.kind for r in refusals}
     if any(op in _INTEGER_OPERATORS or op.startswith("QLinear") for op in subjects):
-        yield "It was quantised for a CPU. Start from the float model, with --precision int8."
+        yield "It was quantised for a CPU."
+        yield "Start from the float model, which --precision int8 and --calib can quantise."
         return
-    if subjects & _QDQ:
+    if subjects & _QDQ and "limit" in kinds:
         yield "Quantise it to int8 with zero points of 0, or start from the float model."
     elif subjects & _NMS and any(n.op_type == "NonMaxSuppression" for n in graph.proto.graph.node):
         yield "Export it without NMS: for Ultralytics, with nms=False."

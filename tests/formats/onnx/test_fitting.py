@@ -8,7 +8,9 @@ import pytest
 from onnx import defs
 
 from orchestrator.capabilities import capabilities_of
+from orchestrator.config.load import Config
 from orchestrator.errors import Blocked
+from orchestrator.formats.lookup import find_models
 from orchestrator.formats.onnx.fitting import refuse_unknown_operators
 from orchestrator.graph.operators import all_limits, is_in_some_version, support_of
 from orchestrator.graph.reference import Reference
@@ -16,6 +18,8 @@ from orchestrator.graph.refusals import find_refusals
 from orchestrator.options import Options
 from orchestrator.planning.route import choose_route
 from tests.docs.pairings import PAIRINGS
+from tests.support.caffe import declare_input, write_caffe
+from tests.support.caffe_layers import LAYERS, SHAPE
 from tests.support.data import needs_data
 from tests.support.onnx_models import write_onnx
 from tests.support.parser_cases import EXAMPLES, ParserCase, file_cases
@@ -127,6 +131,7 @@ BLOCKED_FILES = {
     "yolo26-end2end": {"7.1": "GatherElements"},
     "gridsample_opset20": dict.fromkeys(["7.1", "8.2"], "Jetson Nano"),
     "uint8_nhwc": dict.fromkeys(["7.1", "8.2"], "an input of type uint8"),
+    "already_quantised": {"7.1": "JetPack 4.6"},
     "dynamic_quantised": dict.fromkeys(VERSIONS, "float model"),
     "own_plugin": dict.fromkeys(VERSIONS, "--plugin-library"),
 }
@@ -154,14 +159,10 @@ def test_each_shared_file_is_blocked_or_gives_the_same_outputs(case):
                 np.testing.assert_allclose(values, expected[name], 1e-4, 1e-4, err_msg=version)
 
 
-@needs_data
-@pytest.mark.parametrize(
-    "pairing", PAIRINGS, ids=lambda pairing: f"{pairing.model}-{pairing.route}"
-)
-def test_our_own_converters_write_what_the_parsers_read(pairing, tmp_path):
-    model_set = pairing.select(tmp_path)
+def refusals_by_version(model_set):
+    """On each TensorRT that the model reaches through ONNX."""
     older = map(capabilities_of, ["5.0.6", "5.1.6", "6.0.1", "7.0.0", "7.2.3", "8.0.1", "11.0.0"])
-    refused = {}
+    found = {}
     for tensorrt in (*older, *VERSIONS.values()):
         try:
             route = choose_route(model_set.models[0], model_set.options, tensorrt)
@@ -169,5 +170,22 @@ def test_our_own_converters_write_what_the_parsers_read(pairing, tmp_path):
             continue
         if route.name == "onnx":
             graph = model_set.models[0].graph(route)
-            refused[str(tensorrt)] = find_refusals(graph, support_of(tensorrt))
-    assert refused == {version: [] for version in refused}
+            found[str(tensorrt)] = find_refusals(graph, support_of(tensorrt))
+    assert found
+    return {version: refusals for version, refusals in found.items() if refusals}
+
+
+@needs_data
+@pytest.mark.parametrize(
+    "pairing",
+    [pairing for pairing in PAIRINGS if pairing.options.get("route") != "native"],
+    ids=lambda pairing: f"{pairing.model} {pairing.route}",
+)
+def test_our_own_converters_write_what_the_parsers_read(pairing, tmp_path):
+    assert refusals_by_version(pairing.select(tmp_path)) == {}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_caffe_layer_is_written_as_the_parsers_read_it(name, tmp_path):
+    prototxt = write_caffe(tmp_path, declare_input(*SHAPE) + LAYERS[name])
+    assert refusals_by_version(find_models(prototxt, Options(route="onnx"), Config(), [])) == {}
