@@ -17,7 +17,7 @@ LAYERS = [
     "options",
     "capabilities config job_format",
     "graph heads images",
-    "data dla platforms",
+    "data dla fp16 platforms",
     "formats remote",
     "quantisation doctor",
     "strategies verification",
@@ -28,7 +28,8 @@ LAYERS = [
     "cli",
     "__init__ __main__",
 ]
-WHAT = {"graph", "heads", "data", "dla", "formats", "quantisation", "strategies", "verification"}
+WHAT = {"graph", "heads", "data", "dla", "fp16", "formats", "quantisation", "strategies"}
+WHAT |= {"verification"}
 WHERE = {"images", "platforms", "remote", "doctor"}
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 BESIDE_TENSORRT = {"builders", "numpy", "pycuda", "tensorflow", "tensorrt", "tensorrt_rtx", "uff"}

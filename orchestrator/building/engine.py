@@ -12,6 +12,7 @@ from orchestrator.building.conversion import fitted_graph
 from orchestrator.building.copies import InputCopies, input_copies
 from orchestrator.building.job_inputs import ConvertedModel, convert_natively, convert_to_onnx
 from orchestrator.building.jobs import JobResult, mark_collected, run_engine, run_job
+from orchestrator.building.pinning import advice_for, asked_layers, with_pins
 from orchestrator.building.request import BuildRequest, model_record
 from orchestrator.errors import BuildFailed
 from orchestrator.events import BuildLog
@@ -67,6 +68,7 @@ class _EngineBuild:
         self._log = BuildLog(context.reporter, self._plan.warnings)
         self._succeeded: list[Job] = []
         self._graph: Graph | None = None
+        self._fp32_layers: dict[str, tuple[str, ...]] = {}
         self._native: ConvertedModel | None = None
         self._verifier: Verifier | None = None
 
@@ -91,9 +93,12 @@ class _EngineBuild:
             self._plan = plan = self._copies.of_plan(request.plan)
             names = plan.model.class_names(plan.options)
             if plan.route.name == "native":
+                asked_layers(plan.model, plan.options, None)
                 self._native = convert_natively(plan, self._context, self._scratch)
             else:
-                self._graph = fitted_graph(plan.model, plan.route)
+                graph = fitted_graph(plan.model, plan.route)
+                pinned = with_pins(plan.model, plan.options, graph, self._log)
+                self._graph, self._fp32_layers = pinned.graph, pinned.layers
             if plan.environment.has_gpu:
                 renamed = self._native.outputs if self._native else None
                 self._verifier = Verifier(
@@ -167,8 +172,11 @@ class _EngineBuild:
                 checks["dla_placement"] = check_placement(built.result, self._graph, options.dla)
             if verifier and self._plan.target.host.app_image:
                 checks["application"] = self._load_in_application(files)
+            advice = verifier and advice_for(
+                checks, self._plan.model, options, self._graph, verifier
+            )
         with self._rejecting_on_failure():
-            require_passed(checks, options.precision)
+            require_passed(checks, options.precision, advice)
         if verifier:
             self._log.warn(*accuracy_warnings(checks))
         self._log.warn(*checks["dla_placement"].figures.get("warnings", ()))
@@ -209,6 +217,7 @@ class _EngineBuild:
                 route=plan.route.name,
                 decode=plan.route.decode,
                 precision=plan.options.precision,
+                fp32_layers=self._fp32_layers,
                 dla_core=plan.options.dla,
                 workspace_mib=plan.workspace_mib,
                 image=ImageRecord(**built.image.model_dump()) if built.image else None,

@@ -54,6 +54,13 @@ class Topology:
         }
 
     @cached_property
+    def types(self) -> dict[str, int]:
+        """The ONNX element type of each tensor, where it can be inferred."""
+        types = {v.name: v.type.tensor_type.elem_type for v in self.graph.infer_values()}
+        types |= {tensor.name: tensor.data_type for tensor in self.graph.proto.graph.initializer}
+        return {name: kind for name, kind in types.items() if kind}
+
+    @cached_property
     def shapes(self) -> dict[str, Shape]:
         return {name: spec.shape for name, spec in self.specs.items()}
 

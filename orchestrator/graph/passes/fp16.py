@@ -4,6 +4,7 @@ onnxruntime's converter needs every weight in memory, and rounds to FP16 between
 that it is told to leave alone. That would spoil a box decode.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,10 +16,10 @@ from onnx import TensorProto, defs, helper, numpy_helper
 from orchestrator.arrays import Array
 from orchestrator.errors import Blocked
 from orchestrator.graph.graph import STANDARD_DOMAINS, Graph, Weight, copy_of, set_items
-from orchestrator.graph.topology import WEIGHTED_OPS, names_read_by
+from orchestrator.graph.topology import WEIGHTED_OPS, Topology, names_read_by
 
-_LARGEST = float(np.finfo(np.float16).max)
-_SMALLEST = float(np.finfo(np.float16).smallest_subnormal)
+FP16_LARGEST = float(np.finfo(np.float16).max)
+FP16_SMALLEST = float(np.finfo(np.float16).smallest_subnormal)
 _FP32_OPS = frozenset(
     {"Cast", "CastLike", "CumSum", "Range", "QuantizeLinear", "DequantizeLinear", "Size"}
     | {"EyeLike", "RandomNormalLike", "RandomUniformLike", "GridSample", "RoiAlign"}
@@ -28,6 +29,19 @@ _FP32_OPS = frozenset(
 def to_fp16(graph: Graph) -> Graph:
     """Compute in FP16, except for `fp32_tensors`. Inputs and outputs keep their types."""
     return _Fp16Converter(graph).convert()
+
+
+def fp16_tensors_by_node(graph: Graph) -> list[set[str]]:
+    """For each node, the inputs and outputs that `to_fp16` would have in FP16."""
+    converter = _Fp16Converter(graph)
+    converter.convert()
+    return converter.halved
+
+
+def largest_magnitude(values: Array) -> float:
+    """Of the finite values, since FP16 has infinities of its own."""
+    largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    return largest if math.isfinite(largest) else largest_magnitude(values[np.isfinite(values)])
 
 
 def _fp16_name(name: str) -> str:
@@ -42,13 +56,13 @@ class _Fp16Converter:
         self.model = copy_of(graph.proto)
         self.weights = dict(graph.weights)
         self.constants = {tensor.name: tensor for tensor in graph.proto.graph.initializer}
-        self.types = {v.name: v.type.tensor_type.elem_type for v in graph.infer_values()}
-        self.types |= {name: tensor.data_type for name, tensor in self.constants.items()}
+        self.types = Topology(graph).types
         self.activations = {spec.name for spec in graph.inputs}
         self.quantised: set[str] = set()
         self.has_fp16: set[str] = set()
         self.only_fp16: set[str] = set()
         self.nodes: list[onnx.NodeProto] = []
+        self.halved: list[set[str]] = []
 
     def convert(self) -> Graph:
         for node in self.model.graph.node:
@@ -69,6 +83,7 @@ class _Fp16Converter:
         if node.op_type != "Shape" and self.activations.intersection(names_read_by(node)):
             self.activations.update(node.output)
         inputs, outputs = self._fp16_positions(node)
+        self.halved.append({node.input[i] for i in inputs} | {node.output[i] for i in outputs})
         for index, name in enumerate(names_read_by(node)):
             if index in inputs:
                 node.input[index] = self._as_fp16(name)
@@ -120,9 +135,8 @@ class _Fp16Converter:
         """Whether a constant survives rounding: an epsilon or a mask value may not."""
         if name not in self.constants:
             return True
-        sizes = np.abs(numpy_helper.to_array(self.constants[name]))
-        largest = sizes[np.isfinite(sizes)].max(initial=0)
-        return bool(largest == 0 or _SMALLEST <= largest <= _LARGEST)
+        largest = largest_magnitude(numpy_helper.to_array(self.constants[name]))
+        return largest == 0 or FP16_SMALLEST <= largest <= FP16_LARGEST
 
     def _as_fp16(self, name: str) -> str:
         if name in self.has_fp16:
