@@ -93,7 +93,7 @@ class _EngineBuild:
             self._plan = plan = self._copies.of_plan(request.plan)
             names = plan.model.class_names(plan.options)
             if plan.route.name == "native":
-                asked_layers(plan.model, plan.options, None)
+                asked_layers(plan.model, plan.options, None)  # It refuses --keep-fp32 here.
                 self._native = convert_natively(plan, self._context, self._scratch)
             else:
                 graph = fitted_graph(plan.model, plan.route)
@@ -172,9 +172,8 @@ class _EngineBuild:
                 checks["dla_placement"] = check_placement(built.result, self._graph, options.dla)
             if verifier and self._plan.target.host.app_image:
                 checks["application"] = self._load_in_application(files)
-            advice = verifier and advice_for(
-                checks, self._plan.model, options, self._graph, verifier
-            )
+            model, graph = self._plan.model, self._graph
+            advice = advice_for(checks, model, options, graph, verifier) if verifier else None
         with self._rejecting_on_failure():
             require_passed(checks, options.precision, advice)
         if verifier:

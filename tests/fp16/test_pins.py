@@ -16,6 +16,7 @@ from orchestrator.graph.passes.fp16 import to_fp16
 from orchestrator.graph.reading import read_onnx
 from orchestrator.graph.topology import Topology
 from orchestrator.options import Options
+from orchestrator.quantisation.qdq import to_qdq
 from tests.support.data import DATA, needs_data
 from tests.support.fp16 import evaluate, write_layer_norm
 from tests.support.onnx_models import write_onnx
@@ -163,3 +164,34 @@ def test_a_sound_detector_gets_no_new_pin_and_no_warning(path):
     graph = model.graph(model.route(capabilities_of("8.5.2"), options))
     assert with_pins(model, options, graph, log) == PinnedGraph(graph)
     assert log.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "options", "warning"),
+    [
+        ("4,64", "y = acme.Mystery(x)", {}, "not looked for in y, which onnxruntime cannot"),
+        ("8192,8192", "y = Relu(x)", {}, "the input is too large"),
+        ("4,64", "y = Relu(x)", {"precision": "fp32", "keep_fp32": "y"}, "changes nothing"),
+    ],
+)
+def test_what_was_not_done_draws_a_warning(tmp_path, shape, body, options, warning):
+    path = write_onnx(tmp_path / "m.onnx", f"(float[{shape}] x) => (float[{shape}] y) {{ {body} }}")
+    [model], log = find_models(path, Options(), Config()).models, BuildLog()
+    assert with_pins(model, Options(**options), model.reference(), log).layers == {}
+    assert [warning in text for text in log.warnings] == [True]
+
+
+def test_an_int8_graph_keeps_the_statistics_in_fp32(tmp_path):
+    text = """(float[1,3,8,8] x) => (float[1,16,8,8] y) {
+        a = Conv(x, w) s = Mul(a, a) v = ReduceMean<axes=[1]>(s) d = Sqrt(v) n = Div(a, d)
+        y = Conv(n, w2) }"""
+    path = write_onnx(tmp_path / "m.onnx", text, w=(16, 3, 1, 1), w2=(16, 16, 1, 1))
+    options = Options(precision="int8")
+    [model] = find_models(path, options, Config()).models
+    graph = with_pins(model, options, model.reference(), BuildLog()).graph
+    # The first convolution is in FP16, and would take the square with it.
+    quantised = to_qdq(graph, dict.fromkeys(["x", "a", "n", "y"], 0.1), pinned=["a"])
+    assert {name for name in Topology(quantised).producers if name.endswith(".fp16")} == {
+        "x.fp16",
+        "a.fp16",
+    }
