@@ -88,6 +88,8 @@ def convert(
         raise InputError(
             "--calib does nothing without --precision int8.", "Add it, or drop --calib."
         )
+    if chosen.keep_fp32 and chosen.precision == "fp32":
+        raise InputError("--keep-fp32 does nothing to an FP32 graph.", "Add --precision fp16.")
     return write_onnx(model_set, Path(out))
 
 

@@ -13,7 +13,7 @@ from orchestrator.heads import head_for
 from orchestrator.quantisation.gate import gate_warnings
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.search import SHORT_KEY
-from orchestrator.text import format_bytes, format_duration
+from orchestrator.text import first_few, format_bytes, format_duration
 from orchestrator.values import Check
 
 _CHECK_FIGURES = {
@@ -96,6 +96,8 @@ def _describe_engine(manifest: Manifest, path: Path) -> Iterator[str]:
             "runs on": _runs_on(manifest),
         }
     )
+    for reason, layers in manifest.build.fp32_layers.items():
+        yield from fields({"kept in FP32": f"{first_few(layers, 3)} ({reason})"})
     checks, loaded = manifest.checks, manifest.check("deserialised")
     if loaded.status == "not_run":
         yield from fields({"not verified": f"this engine has not been run, as {loaded.reason}"})
