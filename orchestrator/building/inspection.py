@@ -9,9 +9,11 @@ from typing import Any
 from orchestrator.building.context import Context
 from orchestrator.building.conversion import fitted_graph
 from orchestrator.building.job_inputs import uff_target
+from orchestrator.building.pinning import asked_layers, with_pins
 from orchestrator.capabilities import capabilities_of, oldest_capabilities
 from orchestrator.dla.prediction import Chip, predict_placement
 from orchestrator.errors import InputError
+from orchestrator.events import BuildLog
 from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import FORMATS, find_models
 from orchestrator.options import Options
@@ -57,6 +59,7 @@ def _inspect(
     report = _report(model, options)
     if not targets:
         _try_generation(model, options)
+        asked_layers(model, options, model.reference())
     plans: list[Plan] = []
     for target in targets:
         if isinstance(target, UnavailableTarget):
@@ -73,9 +76,12 @@ def dry_run(plan: Plan, context: Context) -> None:
     """Raise what the conversion would raise. Nothing that it writes is kept."""
     plan.model.class_names(plan.options)
     if plan.route.name == "onnx":
-        for weight in fitted_graph(plan.model, plan.route).weights.values():
+        graph = fitted_graph(plan.model, plan.route)
+        asked_layers(plan.model, plan.options, graph)
+        for weight in graph.weights.values():
             weight.read()
         return
+    asked_layers(plan.model, plan.options, None)
     with tempfile.TemporaryDirectory() as folder:
         if plan.model.native_source(plan.route, Path(folder)).uff_job:
             uff_environment(uff_target(plan, context))
@@ -124,7 +130,8 @@ def _predict_dla(model: Model, options: Options, plans: Sequence[Plan]) -> dict[
             model.route(tensorrt, options.model_copy(update={"route": "onnx"})), for_dla=True
         )
         chip: Chip = "xavier" if capability == "7.2" else "orin"
-        placement = predict_placement(fitted_graph(model, route), chip, tensorrt)
+        graph = with_pins(model, options, fitted_graph(model, route), BuildLog()).graph
+        placement = predict_placement(graph, chip, tensorrt)
         predictions[name] = {
             "summary": placement.summary,
             "reasons": placement.reasons,

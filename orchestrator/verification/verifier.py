@@ -205,12 +205,14 @@ def accuracy_warnings(checks: dict[str, Check]) -> list[str]:
     return list(accuracy.figures.get("warnings", ()))
 
 
-def require_passed(checks: dict[str, Check], precision: Precision) -> None:
+def require_passed(
+    checks: dict[str, Check], precision: Precision, advice: str | None = None
+) -> None:
     failures = [
         f"{name}: {check.reason}" for name, check in checks.items() if check.status == "failed"
     ]
     if failures:
-        remedy = "Try --precision fp32, to tell rounding from a fault."
+        remedy = advice or "Try --precision fp32, to tell rounding from a fault."
         raise BuildFailed(
             "\n".join(["The engine failed verification, so it was not published.", *failures]),
             "Run it again with --verbose for TensorRT's log." if precision == "fp32" else remedy,
