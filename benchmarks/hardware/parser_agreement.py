@@ -19,7 +19,7 @@ from pathlib import Path
 from onnx import defs
 
 from orchestrator.capabilities import capabilities_of
-from orchestrator.errors import InputError
+from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import Route
 from orchestrator.formats.onnx.fitting import try_fitting
 from orchestrator.graph.graph import ONNX_ERRORS
@@ -29,15 +29,21 @@ from tests.support.parser_cases import disagreements, example_cases, file_cases,
 FORMS = ("original", "fitted")
 
 
+def best_effort(case, tensorrt):
+    """The graph that a build would send, or for a blocked one, the nearest that we can write."""
+    try:
+        return case.fitted(tensorrt)
+    except Blocked:
+        return try_fitting(case.load().reference(), Route("onnx", tensorrt))[0]
+
+
 def write(cases, tensorrt, folder):
-    """Each case as it came, and with every rewrite, whether or not `check` would then block it."""
     for case in cases:
         original, fitted = (folder / f"{case.name}.{form}.onnx" for form in FORMS)
         original.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(case.path, original)
         with suppress(InputError, *ONNX_ERRORS):
-            graph, _ = try_fitting(case.load().reference(), Route("onnx", tensorrt))
-            for_old_parsers(graph, tensorrt).save(fitted)
+            for_old_parsers(best_effort(case, tensorrt), tensorrt).save(fitted)
     operators = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
     (folder / "operators.txt").write_text("\n".join(sorted(operators)))
 
@@ -66,7 +72,8 @@ def short_form(report, verdicts):
     groups = {}
     for name, pair in sorted(verdicts.items()):
         group, _, case = name.partition("/")
-        groups.setdefault(f"{group}.{'-'.join(pair)}", []).append(case)
+        if group != "newer":  # Too many for the tests' time.
+            groups.setdefault(f"{group}.{'-'.join(pair)}", []).append(case)
     lists = {"operators": report["operators"], "plugins": report["plugins"]}
     lists |= {f"cases.{key}": names for key, names in sorted(groups.items())}
     lines = [

@@ -150,7 +150,7 @@ def test_a_quantised_bias_becomes_a_float_constant(fit):
 
 def test_each_branch_is_rewritten_with_its_own_constants(fit):
     branch = """{0} () => (float[?,?,?,?] {0}) {{
-        axes = Constant<value = int64[1] {{{1}}}>() m = Mish(x) {0} = ReduceMax(m, axes) }}"""
+        axes = Constant<value_ints = [{1}]>() m = Mish(x) {0} = ReduceMax(m, axes) }}"""
     text = f"""(float[2,4,3,5] x, bool c) => (float[?,?,?,?] y) {{ y = If(c) <
         then_branch = {branch.format("a", 1)}, else_branch = {branch.format("b", 2)}> }}"""
     original, fitted = fit(text, 18, "8.2.1")

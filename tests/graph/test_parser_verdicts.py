@@ -1,5 +1,7 @@
 """`check` against real parsers: what 8.5.2.2 said on a GPU, and what TensorRT-RTX says here."""
 
+import re
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from orchestrator.formats.onnx.fitting import try_fitting
 from orchestrator.graph.operators import support_of
 from orchestrator.graph.scopes import nodes_within
 from orchestrator.text import read_toml
-from tests.support.data import needs_data
+from tests.support.data import ROOT, needs_data
 from tests.support.onnx_models import write_onnx
 from tests.support.parser_cases import (
     EXAMPLES,
@@ -51,9 +53,9 @@ def test_8_5_agrees_on_every_shared_file():
     assert disagreements(file_cases(), TENSORRT, VERDICTS) == ([], [])
 
 
-def test_8_5_agrees_on_the_examples_but_for_those_that_it_misreads(tmp_path):
-    misread = ["example/antialias", "example/uint8_transpose", "example/unsigned"]
-    assert disagreements(example_cases(tmp_path), TENSORRT, VERDICTS) == ([], misread)
+def test_8_5_agrees_on_the_examples_but_for_three_that_it_should_refuse(tmp_path):
+    accepted = ["example/antialias", "example/uint8_transpose", "example/unsigned"]
+    assert disagreements(example_cases(tmp_path), TENSORRT, VERDICTS) == ([], accepted)
 
 
 @slow
@@ -62,7 +64,10 @@ def test_8_5_agrees_on_the_node_tests_of_onnx(tmp_path):
     passed, blocked = disagreements(cases, TENSORRT, VERDICTS)
     assert len(cases) > 300
     assert len(passed + blocked) <= 0.1 * len(cases)
-    assert {name.removeprefix("node/") for name in passed + blocked} <= DISAGREEMENTS
+    manual = (ROOT / "docs/operators.md").read_text()
+    listed = re.findall(r"`([\w*]+)`", manual.partition("### Disagreements")[2])
+    for name in passed + blocked:
+        assert any(fnmatch(name, f"node/{pattern}") for pattern in listed), name
     imported = {*RECORD["operators"].split(), *DENIED_ON_PURPOSE}
     for case in cases:
         if case.passes_check(TENSORRT):

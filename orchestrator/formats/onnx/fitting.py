@@ -16,11 +16,11 @@ from orchestrator.errors import Blocked
 from orchestrator.formats.base import Route
 from orchestrator.graph.graph import ONNX_ERRORS, Graph
 from orchestrator.graph.operators import is_in_some_version, parser_versions, support_of
-from orchestrator.graph.passes.defaults import respell_defaults
 from orchestrator.graph.passes.expansions import expand_operators
 from orchestrator.graph.passes.instance_norm import expand_instance_norm
 from orchestrator.graph.passes.opset import lower_opset, raise_opset
 from orchestrator.graph.passes.resize import resize_by_matrices
+from orchestrator.graph.passes.spelling import respell
 from orchestrator.graph.refusals import Refusal, find_refusals
 from orchestrator.graph.scopes import nodes_within
 from orchestrator.text import first_few
@@ -64,7 +64,7 @@ def try_fitting(graph: Graph, route: Route) -> tuple[Graph, list[Refusal]]:
     """The graph with every exact rewrite that the parser needs, and what it would still refuse."""
     tensorrt, support = route.tensorrt, support_of(route.tensorrt)
     opset = _nearest_opset(graph, tensorrt)
-    graph = expand_operators(respell_defaults(_without_functions(graph)), support, opset)
+    graph = expand_operators(respell(_without_functions(graph)), support, opset)
     refusals: list[Refusal] = []
     if opset > graph.opset:
         graph = raise_opset(graph, opset)
