@@ -113,7 +113,8 @@ def _resize(
     ratios = (width / image.shape[1], height / image.shape[0])
     is_letterbox = preprocessing.resize in ("letterbox", "pad")
     zoom = min(ratios) if is_letterbox else max(ratios) / preprocessing.crop_fraction
-    new_height, new_width = (max(1, round(side * zoom)) for side in image.shape[:2])
+    whole = int if preprocessing.resize == "pad" else round  # YOLOX truncates.
+    new_height, new_width = (max(1, whole(side * zoom)) for side in image.shape[:2])
     resized = cv2.resize(image, (new_width, new_height))
     left, top = (width - new_width) // 2, (height - new_height) // 2
     if preprocessing.resize == "pad":

@@ -69,7 +69,10 @@ class DetrHead(DetectorHead):
     includes_nms = True
 
     def adapt(self, declared: DeclaredOutputs) -> Head:
-        return DetrDecodedHead() if DetrDecodedHead().select(declared.shapes) else self
+        if DetrDecodedHead().select(declared.shapes):
+            return DetrDecodedHead()
+        # Deformable attention came with the focal loss, and so with a sigmoid.
+        return DetrSigmoidHead() if "GridSample" in declared.operators else self
 
     def misfit(self, declared: DeclaredOutputs) -> str | None:
         if not self.select(declared.shapes):

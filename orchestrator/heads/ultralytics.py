@@ -46,9 +46,11 @@ class Yolov8Head(DetectorHead):
         values, boxes = shape[self.field_axis], shape[-3 - self.field_axis]
         # A small input can give fewer boxes than there are classes, but not far fewer.
         is_transposed = not self.includes_nms and values > 10 * boxes > 0
+        is_segmenter = [len(each) for each in declared.shapes.values()] == [2, 3]
+        if is_transposed and is_segmenter:
+            return "it is a YOLOv5 segmenter, for which there is no layout"
         if is_transposed or (values > 0 and not self.fits(shape)):
             return f"{first} has {values} values for each of {max(boxes, 0) or 'its'} boxes"
-        is_segmenter = [len(each) for each in declared.shapes.values()] == [2, 3]
         if is_segmenter and self.output_count == 1:
             return "it is a segmenter, whose second output holds the prototypes of its masks"
         if values > 0 and len(self.select(declared.shapes)) < self.output_count:

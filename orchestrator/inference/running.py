@@ -60,11 +60,18 @@ def run_model(
 
 
 def _require_runnable(model: Model, out: Path | None) -> None:
-    declare = "Add --preset, or declare it in orchestrate.toml."
+    declare = "Declare it in orchestrate.toml."
+    if presets := model.describe().get("presets_that_fit"):
+        declare = (
+            f"Add its --preset; these fit its outputs: {', '.join(presets)}. Or {declare.lower()}"
+        )
     if not model.preprocessing:
         raise InputError(f"{model.name} does not say how an image becomes its input.", declare)
     if out and not (model.head.is_detector or model.head.is_classifier):
-        raise InputError(f"{model.name} has no known layout, so there is nothing to draw.", declare)
+        raise InputError(
+            f"{model.name} has no known layout, so there is nothing to draw.",
+            "Leave out --out, or give it a preset or a layout.",
+        )
 
 
 def _read(

@@ -11,19 +11,21 @@ from orchestrator.data.npz import read_outputs, write_tensors
 from orchestrator.dla.placement import read_placement
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.formats.base import Model
+from orchestrator.fp16.simulation import Fp16Simulation
 from orchestrator.graph.graph import Graph, TensorSpec
 from orchestrator.graph.reference import Reference
 from orchestrator.graph.selection import row_groups
 from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads.base import Comparison
 from orchestrator.heads.detector import DetectorHead
-from orchestrator.heads.tensors import mismatch
 from orchestrator.job_format import BuilderResult
 from orchestrator.options import Precision
 from orchestrator.values import Check, Tensor
 from orchestrator.verification.feeds import make_feeds, raw_pixel_feeds
 
 GPU_CHECKS = ("deserialised", "bindings", "accuracy", "detections", "latency")
+ROUNDING_MARGIN = 4
+"""An engine may round this many times worse than the simulation, which sums in FP32."""
 # Before TensorRT 10, these come out as 32-bit types.
 _NARROWED = {"int64": "int32", "float64": "float32"}
 
@@ -47,7 +49,7 @@ class Verifier:
         specs = {spec.name: spec for spec in self._graph.outputs}
         self._outputs = [replace(specs[theirs], name=ours) for ours, theirs in self._names.items()]
         self.feeds = make_feeds(model, self._graph.inputs, samples)
-        self._usual = slice(len(self.feeds))
+        self._usual, self._raw_pixels = slice(len(self.feeds)), slice(len(self.feeds), None)
         self.feeds += raw_pixel_feeds(model, self._graph.inputs)
 
     def write_feeds(self, folder: Path) -> list[Path]:
@@ -105,30 +107,33 @@ class Verifier:
     def check_accuracy(self, actual: Sequence[Tensors], precision: Precision) -> Check:
         compare = self._model.head.compare
         check = self._compare(compare, actual, precision, self._usual)
-        if check.status != "failed" or not self._passes_on_raw_pixels(actual, precision):
+        if check.status != "failed" or precision != "fp16" or not self.feeds[self._raw_pixels]:
             return check
-        again = self._compare(compare, actual, precision, slice(self._usual.stop, None))
+        again = self._compare(compare, actual, precision, self._raw_pixels)
+        if again.status != "passed" or not self._is_of_the_wrong_range(check):
+            return check
         warning = (
             f"On inputs from 0 to 1, {check.reason}. It passed on inputs from 0 to 255. If the "
             "model does not take those, declare its preprocessing, which the check then uses."
         )
         return Check.judged(None, **again.figures, input_range=[0, 255], warnings=[warning])
 
-    def _passes_on_raw_pixels(self, actual: Sequence[Tensors], precision: Precision) -> bool:
-        """Whether a failure can be put down to rounding, on inputs that the model never gets."""
-        start, expected, head = self._usual.stop, self.expected, self._model.head
-        if precision == "fp32" or start == len(self.feeds) or isinstance(expected, str):
+    def _is_of_the_wrong_range(self, failed: Check) -> bool:
+        """Whether rounding explains a failure, and the raw pixels are a test that can fail."""
+        assert not isinstance(self.expected, str)
+        compare, control = self._model.head.compare, list(self.expected)
+        # Raw pixels may saturate a model that takes 0 to 1, so that every image gives the same.
+        control[self._raw_pixels.start] = control[-1]
+        if self._compare(compare, control, "fp16", self._raw_pixels).status != "failed":
             return False
-        if any(map(mismatch, expected[:start], actual[:start])):
+        try:
+            simulation = Fp16Simulation(self._graph)
+            outputs = [simulation(feed.tensors) for feed in self.feeds[self._usual]]
+        except InputError:
             return False
-        # Such inputs may saturate another model, so that any engine would pass on them.
-        swapped = {start: expected[-1]}
-        control = [swapped.get(number, outputs) for number, outputs in enumerate(expected)]
-        return (
-            self._compare(head.compare, actual, precision, slice(start, None)).status == "passed"
-            and self._compare(head.compare, control, precision, slice(start, None)).status
-            == "failed"
-        )
+        renamed = [{ours: each[theirs] for ours, theirs in self._names.items()} for each in outputs]
+        simulated = self._compare(compare, renamed, "fp16", self._usual).figures.get("error", 0)
+        return bool(failed.figures.get("error", math.inf) <= ROUNDING_MARGIN * simulated)
 
     def check_detections(self, actual: Sequence[Tensors], precision: Precision) -> Check:
         if precision == "int8":

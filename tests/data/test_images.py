@@ -103,3 +103,9 @@ def test_a_sliver_is_not_enlarged_for_cropping(tmp_path):
     path = write(tmp_path / "a.png", np.zeros((1, 30000), np.uint8))
     with pytest.raises(InputError, match="too long and thin"):
         load_image(path, Preprocessing(resize="crop"), (1, 3, 224, 224))
+
+
+def test_yoloxs_padding_is_below_and_its_sides_are_truncated(tmp_path):
+    cv2.imwrite(str(tmp_path / "a.png"), np.zeros((424, 640, 3), np.uint8))
+    image = load_image(tmp_path / "a.png", Preprocessing(resize="pad", fill=114), (1, 3, 416, 416))
+    assert image.pixels[0, :, 0].tolist() == [0] * 275 + [114] * 141

@@ -75,7 +75,7 @@ def test_images_of_one_name_are_kept_apart():
         (SHAPES_CFG, "nowhere.png", {}, "does not exist"),
         (SHAPES_CFG, "images/00000.txt", {}, "not a readable"),
         (SHAPES_CFG, "images", {"threshold": 25}, "from 0 to 1"),
-        ("m.onnx", "images", {"size": 32}, "does not say how an image becomes its input"),
+        ("m.onnx", "images", {"size": 32}, "its input.\nAdd its --preset.*imagenet"),
         ("m.onnx", "images", {"size": 32, "preprocessing": {}, "out": "o"}, "nothing to draw"),
     ],
 )

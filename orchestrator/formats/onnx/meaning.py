@@ -14,7 +14,7 @@ from orchestrator.heads import HEADS, RAW, head_for, head_of_preset
 from orchestrator.heads.base import DeclaredOutputs, Head
 from orchestrator.options import Constant, ModelOptions, Preprocessing, Preset, Size
 
-_AS_TENSORS = "its outputs are compared as plain tensors"
+_AS_TENSORS = "its outputs are taken as plain tensors"
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,8 @@ def choose_head(
         elif suggested is not RAW and not doubt:
             remedy = f"Leave out the preset, layout and keypoints: the file says {metadata}."
         else:
-            fitting = ", ".join(_fitting_presets(declared))
-            remedy = "To compare plain tensors, declare only `preprocessing` in orchestrate.toml."
+            fitting = ", ".join(fitting_presets(declared))
+            remedy = "For plain tensors, declare only `preprocessing` in orchestrate.toml."
             remedy = f"These presets fit its outputs: {fitting}. {remedy}" if fitting else remedy
         raise InputError(f"{path} is not laid out as {head.layout} is: {problem}.", remedy)
     if options.keypoints and not head.keypoints:
@@ -115,7 +115,7 @@ def require_network_size(head: Head, constants: Mapping[str, Constant]) -> None:
             )
 
 
-def _fitting_presets(declared: DeclaredOutputs) -> Iterator[Preset]:
+def fitting_presets(declared: DeclaredOutputs) -> Iterator[Preset]:
     for preset in dict.fromkeys(name for head in HEADS.values() for name in head.presets):
         head = head_of_preset(preset).adapt(declared)
         if head.select(declared.shapes) and not head.misfit(declared):

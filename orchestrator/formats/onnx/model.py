@@ -23,6 +23,8 @@ class OnnxModel(Model):
 
     source: Graph
     classes: int | None = None
+    fitting_presets: tuple[str, ...] = ()
+    """For an image model that has no head."""
 
     @property
     def is_quantised(self) -> bool:
@@ -60,6 +62,7 @@ class OnnxModel(Model):
             "nodes": len(self.source.proto.graph.node),
             "layout": self.layout,
             "classes": self.classes,
+            "presets_that_fit": self.fitting_presets or None,
             "model": "; ".join(self.notes) or None,
         }
         return {name: value for name, value in facts.items() if value is not None}
@@ -124,6 +127,9 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         notes=tuple(filter(None, (chosen.note, *fed))),
         source=shaped.graph,
         classes=chosen.classes,
+        fitting_presets=()
+        if chosen.head.layout or not image
+        else (*meaning.fitting_presets(declared),),
     )
 
 
