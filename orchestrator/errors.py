@@ -1,13 +1,16 @@
 """Failures that users can act on. Each has a cause, a remedy and an exit code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 
 class OrchestrateError(Exception):
     """The base of every expected failure."""
 
     exit_code = 1
+    reports: Sequence[dict[str, Any]] = ()
+    """When `check` raises it: the report on every model, with each fault that was found."""
 
     def __init__(self, cause: str, remedy: str | None = None) -> None:
         super().__init__(cause, remedy)
@@ -16,6 +19,9 @@ class OrchestrateError(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.remedy}" if self.remedy else self.cause
+
+    def to_json(self) -> dict[str, Any]:
+        return {"cause": self.cause, "remedy": self.remedy, "exit_code": self.exit_code}
 
 
 class BuildFailed(OrchestrateError):

@@ -1,7 +1,8 @@
 """`check` and `--dry-run`: are the inputs sound? They read everything and change nothing."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from orchestrator.building.conversion import fitted_graph
 from orchestrator.building.job_inputs import uff_target
 from orchestrator.capabilities import capabilities_of, oldest_capabilities
 from orchestrator.dla.prediction import Chip, predict_placement
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, OrchestrateError
 from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import FORMATS, find_models
 from orchestrator.options import Options
@@ -36,37 +37,67 @@ def inspect_models(
     context: Context,
     folders: Sequence[Path] = (),
 ) -> list[dict[str, Any]]:
-    """A report on each network, as JSON. The first fault is raised."""
+    """A report on each network, as JSON. The first fault is raised, with all the `reports`.
+
+    A report's `blocked` has the fault for each such target. Its `error` is the model's own, and
+    if the model could not be read, is all that it has besides `model`.
+    """
     found = (
         resolve_targets(targets, context.config, context.connections, dry_run=True)
         if targets
         else []
     )
-    reports = []
+    inspection = _Inspection(found, context)
     for spec in models:
-        model_set = find_models(spec, options, context.config, folders)
-        for model in model_set.models:
-            with model.files.unchanged():
-                reports.append(_inspect(model, model_set.options, found, context))
-    return reports
+        inspection.add(spec, options, folders)
+    if fault := inspection.first_fault:
+        fault.reports = inspection.reports
+        raise fault
+    return inspection.reports
 
 
-def _inspect(
-    model: Model, options: Options, targets: Sequence[Target | UnavailableTarget], context: Context
-) -> dict[str, Any]:
-    report = _report(model, options)
-    if not targets:
-        _try_generation(model, options)
-    plans: list[Plan] = []
-    for target in targets:
-        if isinstance(target, UnavailableTarget):
-            raise target.error
-        plans.append(make_plan(model, options, target))
-        dry_run(plans[-1], context)
-    report["plans"] = {plan.target.name: plan.summary() for plan in plans}
-    if options.dla is not None:
-        report["dla"] = _predict_dla(model, options, plans)
-    return report
+class _Inspection:
+    """Goes on after a fault, so that one model or target does not hide the others."""
+
+    def __init__(self, targets: Sequence[Target | UnavailableTarget], context: Context) -> None:
+        self._targets, self._context = targets, context
+        self.reports: list[dict[str, Any]] = []
+        self.first_fault: OrchestrateError | None = None
+
+    def add(self, spec: str | Path, options: Options, folders: Sequence[Path]) -> None:
+        unread: dict[str, Any] = {"model": str(spec)}
+        with self._recording_fault(unread, "error"):
+            model_set = find_models(spec, options, self._context.config, folders)
+            for model in model_set.models:
+                self.reports.append(report := {"model": model.name})
+                with self._recording_fault(report, "error"), model.files.unchanged():
+                    self._inspect(model, model_set.options, report)
+        if "error" in unread:
+            self.reports.append(unread)
+
+    def _inspect(self, model: Model, options: Options, report: dict[str, Any]) -> None:
+        report |= _report(model, options) | {"plans": {}, "blocked": {}}
+        if not self._targets:
+            _try_generation(model, options)
+        plans = []
+        for target in self._targets:
+            with self._recording_fault(report["blocked"], target.name):
+                if isinstance(target, UnavailableTarget):
+                    raise target.error
+                plan = make_plan(model, options, target)
+                dry_run(plan, self._context)
+                plans.append(plan)
+                report["plans"][target.name] = plan.summary()
+        if options.dla is not None and (plans or not self._targets):
+            report["dla"] = _predict_dla(model, options, plans)
+
+    @contextmanager
+    def _recording_fault(self, place: dict[str, Any], key: str) -> Iterator[None]:
+        try:
+            yield
+        except OrchestrateError as error:
+            self.first_fault = self.first_fault or error
+            place[key] = error.to_json()
 
 
 def dry_run(plan: Plan, context: Context) -> None:

@@ -1,6 +1,6 @@
 """The commands that take a model: `orchestrate build`, `convert`, `check` and `fetch`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +10,10 @@ import typer
 from orchestrator.cli import flags
 from orchestrator.cli.common import command
 from orchestrator.cli.console import Console, table
+from orchestrator.errors import Blocked, InputError, OrchestrateError, Unreachable
 from orchestrator.text import format_bytes
+
+_VERDICTS = {Blocked.exit_code: "blocked", Unreachable.exit_code: "unreachable"}
 
 
 @command
@@ -66,6 +69,7 @@ def convert(
     console: Console,
     model: flags.Model,
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
+    target: flags.OneTarget = None,
     precision: Annotated[
         str, typer.Option(metavar="fp32|fp16|int8", help="What the graph computes in.")
     ] = "fp32",
@@ -73,14 +77,15 @@ def convert(
     options: flags.ConvertOptions,
     models_dir: flags.ModelsDir = None,
 ) -> None:
-    """Write a model as ONNX for a TensorRT generation.
+    """Write a model as ONNX for a target or a TensorRT generation.
 
-    The generation is trt10 unless --generation names another.
+    With --target, it is the graph that a build would send there. Otherwise the generation is
+    trt10 unless --generation names another.
 
     \b
     Examples:
       orchestrate convert --model yolov4-416 --out yolov4-416.onnx
-      orchestrate convert --model yolov8n.onnx --generation trt8 --out for-nano.onnx
+      orchestrate convert --model yolov8n.onnx --target nano --out for-nano.onnx
     """
     from orchestrator import api
 
@@ -89,7 +94,9 @@ def convert(
         out,
         models_dir=models_dir or (),
         precision=precision,
+        target=target,
         config=console.config_path,
+        prompter=console,
         **options,
     )
     lines = [f"{path} ({format_bytes(path.stat().st_size)})" for path in paths]
@@ -104,7 +111,7 @@ def check(
     *,
     options: flags.BuildOptions,
     models_dir: flags.ModelsDir = None,
-) -> None:
+) -> int:
     """Say whether a model is valid and suits a target. Changes nothing.
 
     \b
@@ -115,15 +122,22 @@ def check(
     """
     from orchestrator import api
 
-    reports = api.check(
-        model,
-        target or (),
-        models_dir=models_dir or (),
-        config=console.config_path,
-        prompter=console,
-        **options,
-    )
-    console.show({"models": reports}, (line for report in reports for line in _describe(report)))
+    try:
+        reports = api.check(
+            model,
+            target or (),
+            models_dir=models_dir or (),
+            config=console.config_path,
+            prompter=console,
+            **options,
+        )
+    except OrchestrateError as error:
+        if not error.reports:
+            raise
+        _show_reports(console, error.reports, error=error.to_json())
+        return error.exit_code
+    _show_reports(console, reports)
+    return 0
 
 
 @command
@@ -161,10 +175,27 @@ def fetch(
     )
 
 
+def _show_reports(console: Console, reports: Sequence[dict[str, Any]], **more: object) -> None:
+    read = (report for report in reports if "format" in report)
+    console.show({"models": reports, **more}, (line for each in read for line in _describe(each)))
+    for report in reports:
+        faults = {f"{report['model']} for {t}": f for t, f in report.get("blocked", {}).items()}
+        if "error" in report:
+            faults[report["model"] if len(reports) > 1 else ""] = report["error"]
+        for subject, fault in faults.items():
+            console.print_error(OrchestrateError(fault["cause"], fault["remedy"]), subject)
+
+
 def _describe(report: dict[str, Any]) -> Iterator[str]:
     from orchestrator.cli.summaries import describe_plan, fields
 
-    yield f"{report['model']}: a sound {report['format']} model"
+    faults = [*report["blocked"].values(), *filter(None, [report.get("error")])]
+    is_sound = all(fault["exit_code"] != InputError.exit_code for fault in faults)
+    yield (
+        f"{report['model']}: a sound {report['format']} model"
+        if is_sound
+        else f"{report['model']}:"
+    )
     for direction in ("input", "output"):
         for tensor in report[f"{direction}s"]:
             shape = "x".join(str(size or "?") for size in tensor["shape"])
@@ -179,6 +210,8 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     for target, plan in report["plans"].items():
         yield f"{report['model']} for {target}:"
         yield from describe_plan(plan)
+    for target, fault in report["blocked"].items():
+        yield f"{report['model']} for {target}: {_VERDICTS.get(fault['exit_code'], 'failed')}"
 
 
 def _flat(value: object) -> str:

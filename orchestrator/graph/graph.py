@@ -164,6 +164,11 @@ def is_large_float(tensor: onnx.TensorProto) -> bool:
     return is_float and math.prod(tensor.dims) > _SMALL_TENSOR_VALUES
 
 
+def is_large_weight(weight: Weight) -> bool:
+    """Whether a computed constant is of the kind that `Graph.weights` holds."""
+    return is_large_float(onnx.TensorProto(dims=weight.shape, data_type=_onnx_type(weight)))
+
+
 def opset_of(model: onnx.ModelProto) -> int:
     return next((i.version for i in model.opset_import if i.domain in STANDARD_DOMAINS), 0)
 

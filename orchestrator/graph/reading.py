@@ -266,12 +266,12 @@ def _find_fault(graph: Graph) -> str | None:
 
 
 @cache
-def _schema(op: str, opset: int) -> defs.OpSchema | None:
+def schema_of(op: str, opset: int) -> defs.OpSchema | None:
     return defs.get_schema(op, opset) if defs.has(op, opset) else None
 
 
 def _schema_violation(node: onnx.NodeProto, opset: int) -> str | None:
-    if not (schema := _schema(node.op_type, opset)):
+    if not (schema := schema_of(node.op_type, opset)):
         return None
     if not schema.min_input <= len(node.input) <= schema.max_input:
         return f"has {len(node.input)} inputs, which opset {opset} does not allow"

@@ -1,121 +1,109 @@
 """Fixing a graph's input shapes, and folding the constants that follow from them.
 
-In a PyTorch export each Resize reads its size through Shape, Gather, Mul and Concat nodes.
-TensorRT 7 needs that size to be a constant.
+An export with dynamic axes reads sizes through Shape, Gather and Concat nodes, and makes its grids
+with Range and Expand. Older parsers need those to be constants. Every tensor that is left keeps
+its name, which calibration caches rely on.
 """
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import onnx
-from onnx import defs, helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
+from onnx import inliner, numpy_helper
 
-from orchestrator.errors import InputError
-from orchestrator.graph.graph import ONNX_ERRORS, Graph, copy_of, set_items
-from orchestrator.graph.topology import attributes_of
+from orchestrator.graph.graph import Graph, copy_of, is_large_weight, set_items
+from orchestrator.graph.inference import TensorType
+from orchestrator.graph.propagation import MAX_GROWTH_BYTES, Propagation, symbol_of
+from orchestrator.graph.topology import WEIGHTED_OPS, names_read_by
 
-_MAX_FOLDED_VALUES = 4096
+_ANY_MODEL = "The model"
 
 
-def fix_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """Give the named inputs static shapes, and work out the outputs' where that is possible."""
-    if not shapes:
-        return graph
+def fix_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | None]]) -> Graph:
+    """Fix the named inputs' axes, but for those given as `None`, and infer the outputs' shapes.
+
+    Raises `InputError` if a node cannot take them.
+    """
     model = copy_of(graph.proto)
-    for value in model.graph.input:
-        if value.name in shapes:
-            for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
+    for value in (value for value in model.graph.input if value.name in shapes):
+        for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
+            if size and dim.dim_value != size:
                 dim.dim_value = size
-    del model.graph.value_info[:]
+                del model.graph.value_info[:]
     fixed = replace(graph, proto=model)
-    try:
-        inferred = onnx.shape_inference.infer_shapes(fixed.without_weights(), data_prop=True)
-    except ONNX_ERRORS as error:
-        raise InputError(
-            f"The model cannot take these shapes: {error}", "Use those that it was exported for."
-        ) from error
-    set_items(model.graph.output, inferred.graph.output)
+    _declare_outputs(model.graph, Propagation(_inlined(fixed), {}, _ANY_MODEL).types)
     return fixed
 
 
-def fold_constants(graph: Graph, name: str) -> Graph:
-    """The graph without the nodes whose values follow from its inputs' shapes."""
-    folding = _Folding(graph)
-    kept = []
-    for node in graph.proto.graph.node:
-        try:
-            if not folding.fold(node):
-                kept.append(node)
-        except Exception as error:  # ONNX's evaluator lets numpy's errors through.
-            raise InputError(
-                f"{name} cannot run at this size: its {node.op_type} {node.name!r} fails: {error}",
-                "Use the size that it was exported for, or export it again.",
-            ) from error
+def require_runnable(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Raise `InputError` if a node cannot run when the named inputs have these shapes."""
+    Propagation(_inlined(graph), shapes, _ANY_MODEL)
+
+
+def fold_constants(graph: Graph, name: str = _ANY_MODEL) -> Graph:
+    """The graph without the nodes whose values follow from its constants and inputs' shapes."""
+    known = Propagation(graph, {}, name)
+    nodes, read = _remaining_nodes(known, {spec.name for spec in graph.outputs})
+    made = {output for node in nodes for output in node.output}
+    kernels = {source for node in nodes if node.op_type in WEIGHTED_OPS for source in node.input}
+    initializers = {t.name: t for t in graph.proto.graph.initializer if t.name in read}
+    weights = {key: weight for key, weight in graph.weights.items() if key in read}
+    for key, (weight, _) in known.constants.items():
+        if key not in read or key in made or key in initializers or key in weights:
+            continue
+        # A mask or grid goes with the nodes, where the FP16 pass sees whether its values fit.
+        if is_large_weight(weight) and (key in kernels or weight.size_bytes > MAX_GROWTH_BYTES):
+            weights[key] = weight
+        else:
+            initializers[key] = numpy_helper.from_array(weight.read(), key)
     model = copy_of(graph.proto)
-    used = {source for node in kept for source in node.input}
-    del model.graph.node[:], model.graph.initializer[:], model.graph.value_info[:]
-    model.graph.node.extend(kept)
-    model.graph.initializer.extend(t for t in folding.constants.values() if t.name in used)
-    for output in model.graph.output:
-        output.type.CopyFrom(folding.types.get(output.name, output.type))
-    weights = {key: weight for key, weight in graph.weights.items() if key in used}
+    set_items(model.graph.node, nodes)
+    set_items(model.graph.initializer, list(initializers.values()))
+    set_items(model.graph.value_info, [v for v in graph.proto.graph.value_info if v.name in made])
     return replace(graph, proto=model, weights=weights)
 
 
-class _Folding:
-    """Infers node by node, because each Resize's shape needs the values folded before it."""
+def _remaining_nodes(
+    known: Propagation, outputs: set[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that must still run, and the tensors that they or the graph's user read."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._opset = graph.opset
-        self._outputs = {spec.name for spec in graph.outputs}
-        self.types = {value.name: value.type for value in graph.without_weights().graph.input}
-        self.constants: dict[str, onnx.TensorProto] = {}
-        for tensor in graph.proto.graph.initializer:
-            self._remember(tensor)
+    def is_arithmetic(node: onnx.NodeProto) -> bool:
+        is_known = all(name in known.values or name in known.constants for name in node.output)
+        return is_known and outputs.isdisjoint(node.output)
 
-    def fold(self, node: onnx.NodeProto) -> bool:
-        sources = [source for source in node.input if source]
-        if not defs.has(node.op_type, self._opset) or not all(s in self.types for s in sources):
-            return False
-        known = {source: self.constants[source] for source in sources if source in self.constants}
-        self.types |= onnx.shape_inference.infer_node_outputs(
-            defs.get_schema(node.op_type, self._opset),
-            node,
-            {source: self.types[source] for source in sources},
-            known,
-            opset_imports=[helper.make_opsetid("", self._opset)],
-        )
-        if self._outputs.intersection(node.output) or not all(map(self._is_small, node.output)):
-            return False
-        results: Iterable[Any]
-        if node.op_type == "Shape" and (shape := self._static_shape(sources[0])) is not None:
-            bounds = attributes_of(node)
-            results = [np.array(shape[bounds.get("start") : bounds.get("end")], np.int64)]
-        elif set(known) == set(sources):
-            # Given a bare node, the evaluator would ignore the opset.
-            alone = helper.make_graph([node], "node", [], [], list(known.values()))
-            results = ReferenceEvaluator(alone, {"": self._opset}).run(list(node.output), {})
-        else:
-            return False
-        for output, result in zip(node.output, results, strict=True):
-            self._remember(numpy_helper.from_array(np.asarray(result), output))
-        return True
+    read = outputs.union(*(names_read_by(n) for n in known.nodes if not is_arithmetic(n)))
+    kept = []
+    for node in reversed(known.nodes):
+        if not is_arithmetic(node):
+            kept.append(node)
+        elif node.output[0] in read and node.output[0] not in known.constants:  # A dynamic axis.
+            kept.append(node)
+            read.update(node.input)
+    return kept[::-1], read
 
-    def _remember(self, tensor: onnx.TensorProto) -> None:
-        self.constants[tensor.name] = tensor
-        self.types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
 
-    def _static_shape(self, name: str) -> list[int] | None:
-        tensor = self.types.get(name, onnx.TypeProto()).tensor_type
-        is_static = tensor.HasField("shape") and all(
-            dim.HasField("dim_value") for dim in tensor.shape.dim
-        )
-        return [dim.dim_value for dim in tensor.shape.dim] if is_static else None
+def _inlined(graph: Graph) -> Graph:
+    if not graph.proto.functions:
+        return graph
+    return replace(graph, proto=inliner.inline_local_functions(graph.proto))
 
-    def _is_small(self, name: str) -> bool:
-        shape = self._static_shape(name)
-        return shape is not None and math.prod(shape) <= _MAX_FOLDED_VALUES
+
+def _declare_outputs(body: onnx.GraphProto, types: Mapping[str, TensorType]) -> None:
+    """Write down the inferred shapes. Where an axis is not known, the file's own word stands."""
+    input_axes = {
+        symbol_of(value.name, axis): dim.dim_param
+        for value in body.input
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+    }
+    for value in body.output:
+        if not (kind := types.get(value.name)) or kind.dims is None:
+            continue
+        shape = value.type.tensor_type.shape
+        if len(shape.dim) != len(kind.dims):
+            set_items(shape.dim, [onnx.TensorShapeProto.Dimension()] * len(kind.dims))
+        for dim, size in zip(shape.dim, kind.dims, strict=True):
+            if isinstance(size, int):
+                dim.dim_value = size
+            elif size in input_axes:
+                dim.dim_param = input_axes[size] or size
