@@ -16,6 +16,7 @@ from orchestrator.cli.console import table
 from tests.support.caffe import declare_input, layer, write_caffe
 from tests.support.darknet import write_model
 from tests.support.onnx_models import write_onnx
+from tests.support.transformer import write_transformer
 
 RUNS = 3
 _CONVERT = ["convert", "--out", "out.onnx", "--model"]
@@ -56,6 +57,13 @@ def _onnx_nodes(folder: Path, count: int) -> list[str]:
     return [*_CONVERT, "net.onnx", "--generation", "trt7", "--precision", "fp16"]
 
 
+def _checked_blocks(folder: Path, count: int) -> list[str]:
+    """51 nodes each, tried at three shapes, then folded and lowered."""
+    write_transformer(folder / "net.onnx", count, width=8)
+    shapes = "images=1x3x64x64:2x3x64x64:4x3x64x64"
+    return ["check", "--model", "net.onnx", "--shape", shapes, "--target", "nano"]
+
+
 def _hosts(folder: Path, count: int) -> list[str]:
     hosts = (
         f'[hosts.h{n}]\nssh = "ssh://me@h{n}"\ngroups = ["g{n // 10}"]\n' for n in range(count)
@@ -72,6 +80,7 @@ INPUTS: dict[str, tuple[Writer, int]] = {
     "MiB of weights": (_weights, 10),
     "Caffe layers": (_caffe_layers, 99),
     "ONNX nodes": (_onnx_nodes, 600),
+    "transformer blocks": (_checked_blocks, 12),
     "hosts": (_hosts, 100),
 }
 

@@ -55,7 +55,7 @@ class Constant(NamedTuple):
 class Propagation:
     """Raises `InputError` if a node cannot run. `shapes` replace those of the named inputs."""
 
-    def __init__(self, graph: Graph, shapes: Mapping[str, Sequence[int]], name: str) -> None:
+    def __init__(self, graph: Graph, shapes: Mapping[str, Sequence[int | None]], name: str) -> None:
         self.types: dict[str, TensorType] = {}
         self.constants: dict[str, Constant] = {}
         self.values: dict[str, Array] = {}
@@ -76,7 +76,7 @@ class Propagation:
         self._visit(body.node)
         self._check_batch()
 
-    def _add_input(self, value: onnx.ValueInfoProto, shape: Sequence[int] | None) -> None:
+    def _add_input(self, value: onnx.ValueInfoProto, shape: Sequence[int | None] | None) -> None:
         if not (declared := TensorType.of(value.type)):
             return
         if declared.dims is not None:
@@ -205,7 +205,7 @@ class Propagation:
         if not culprit and node.op_type == "Reshape" and sources[0] not in self.constants:
             before, after = self._batch_of(sources[0]), self._batch_of(node.output[0])
             batches = (self._batch_of(value.name) for value in self._graph.proto.graph.input)
-            if after == 1 != before and isinstance(before, int) and before in batches:
+            if before and after == 1 != before and before in batches:
                 culprit = node
         if culprit:
             lacking = (name for name in node.output if self._batch_of(name) == 1)

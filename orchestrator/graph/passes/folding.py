@@ -24,15 +24,15 @@ def fix_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | None]]) -> Grap
 
     Raises `InputError` if a node cannot take them.
     """
+    types = Propagation(_inlined(graph), shapes, _ANY_MODEL).types
     model = copy_of(graph.proto)
     for value in (value for value in model.graph.input if value.name in shapes):
         for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
             if size and dim.dim_value != size:
                 dim.dim_value = size
                 del model.graph.value_info[:]
-    fixed = replace(graph, proto=model)
-    _declare_outputs(model.graph, Propagation(_inlined(fixed), {}, _ANY_MODEL).types)
-    return fixed
+    _declare_outputs(model.graph, types)
+    return replace(graph, proto=model)
 
 
 def require_runnable(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> None:
