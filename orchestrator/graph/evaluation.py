@@ -78,7 +78,8 @@ def _evaluate_in_onnx(node: NodeProto, inputs: Sequence[Array | None], opset: in
 def _slice(operands: Operands) -> Any:
     data, *bounds = operands.inputs
     bounds = bounds or [operands.attributes.get(name) for name in ("starts", "ends", "axes")]
-    starts, ends, axes, steps = [*bounds, None, None][:4]
+    starts, ends, *optional = bounds
+    axes, steps = [*optional, None, None][:2]
     index = [slice(None)] * data.ndim
     for n, axis in enumerate(range(len(starts)) if axes is None else axes):
         # Going backwards, ONNX clamps a start to the first element, and Python to before it.

@@ -114,8 +114,8 @@ class Propagation:
     def _visit(self, nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
             is_standard = node.domain in STANDARD_DOMAINS and schema_of(node.op_type, self._opset)
-            if is_standard and node.op_type == "If" and node.input[0] in self.values:
-                self._visit(_taken_branch(node, bool(self.values[node.input[0]].all())))
+            if is_standard and (branch := self._taken_branch(node)):
+                self._visit(_inlined_branch(node, branch))
                 continue
             self.nodes.append(node)
             if not is_standard or not all(name in self.types for name in node.input if name):
@@ -127,6 +127,11 @@ class Propagation:
                 self._infer(node)
             except Misfit as misfit:
                 raise self._refusal(node, str(misfit)) from misfit
+
+    def _taken_branch(self, node: NodeProto) -> onnx.GraphProto | None:
+        if node.op_type != "If" or (condition := self.values.get(node.input[0])) is None:
+            return None
+        return attributes_of(node).get("then_branch" if condition.all() else "else_branch")
 
     def _infer_control_flow(self, node: NodeProto) -> None:
         """A body's misfit is no fault, since that body may never run."""
@@ -258,10 +263,10 @@ def _read_deferred(
         ) from error
 
 
-def _taken_branch(node: NodeProto, condition: bool) -> Iterator[NodeProto]:
+def _inlined_branch(node: NodeProto, branch: onnx.GraphProto) -> Iterator[NodeProto]:
     """The nodes that replace an If. Their tensors are renamed, since other bodies reuse names."""
     body = onnx.GraphProto()
-    body.CopyFrom(attributes_of(node)["then_branch" if condition else "else_branch"])
+    body.CopyFrom(branch)
     nodes = [helper.make_node("Constant", [], [t.name], value=t) for t in body.initializer]
     nodes += body.node
     names = {name: f"{node.output[0]}.{name}" for n in nodes for name in n.output if name}
@@ -276,7 +281,7 @@ def _rename(node: NodeProto, names: Mapping[str, str]) -> None:
     for tensors in (node.input, node.output):
         tensors[:] = [names.get(name, name) for name in tensors]
     for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        for value in (*body.input, *body.output, *body.initializer):
+        for value in body.output:
             value.name = names.get(value.name, value.name)
         for inner in body.node:
             _rename(inner, names)
