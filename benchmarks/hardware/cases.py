@@ -17,8 +17,10 @@ from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
 from orchestrator.verification.verifier import Verifier
 from tests.support.caffe import write_googlenet
-from tests.support.darknet import write_weights
+from tests.support.caffe_ssd import write_ssd
+from tests.support.darknet import write_region, write_weights
 from tests.support.data import DATA, ROOT
+from tests.support.detectors import write_detector
 from tests.support.modnet import write_modnet
 
 Figures = dict[str, Any]
@@ -139,9 +141,37 @@ def ssd(bench: Bench, *flags: object) -> Figures:
     return built.figures("accuracy", "detections")
 
 
+def caffe_ssd(bench: Bench, *flags: object) -> Figures:
+    [built] = bench.build(write_ssd(bench.folder("caffe-ssd")), "--samples", data("images"), *flags)
+    return built.figures("accuracy", "detections")
+
+
+def region(bench: Bench) -> Figures:
+    [built] = bench.build(write_region(bench.folder("region")), "--samples", data("images"))
+    return built.figures("accuracy", "detections")
+
+
 def modnet(bench: Bench) -> Figures:
     write_modnet(bench.folder("modnet"))
     return checked(bench, "modnet", "--models-dir", bench.folder("modnet"))
+
+
+def ultralytics(bench: Bench, name: str, *flags: object) -> Figures:
+    """A trained export, with no flag that describes it."""
+    samples = data("ultralytics/pictures")
+    [built] = bench.build(data(f"ultralytics/{name}.onnx"), "--samples", samples, *flags)
+    return built.figures("accuracy", *([] if name.endswith("cls") else ["detections"]))
+
+
+def onnx_case(bench: Bench, name: str, *flags: object) -> Figures:
+    return checked(bench, data(f"onnx-cases/{name}.onnx"), *flags)
+
+
+def size_input(bench: Bench, *flags: object) -> Figures:
+    """The shapes detector as RT-DETR's exporter would write it."""
+    model = write_detector(bench.folder("size-input") / "size-input.onnx", "detr_decoded")
+    [built] = bench.build(model, "--samples", bench.shapes(16, seed=3), *flags)
+    return built.figures("accuracy", "detections")
 
 
 def rebuild(bench: Bench, family: str) -> Figures:
@@ -193,9 +223,21 @@ CASES: dict[str, Callable[[Bench], Figures]] = {
     "ssd-onnx-fp32": _with(ssd, "--route", "onnx", "--precision", "fp32"),
     "ssd-onnx": _with(ssd, "--route", "onnx"),
     "ssd-native": _with(ssd, "--route", "native"),
+    "caffe-ssd-native": _with(caffe_ssd, "--route", "native"),
+    "caffe-ssd-onnx": _with(caffe_ssd, "--route", "onnx"),
+    "region": region,
     "modnet": modnet,
     "googlenet-native": _with(googlenet, "--route", "native"),
     "googlenet-onnx": _with(googlenet, "--route", "onnx"),
+    "already-quantised": _with(onnx_case, "already_quantised"),
+    "layernorm-overflow": _with(onnx_case, "layernorm_overflow"),
+    "raw-pixels": _with(onnx_case, "raw_pixels"),
+    "size-input": size_input,
+    "yolo26": _with(ultralytics, "yolo26-end2end"),
+    **{
+        f"yolo11-{k}": _with(ultralytics, f"yolo11-{k}")
+        for k in ("seg", "pose", "obb", "nms", "cls")
+    },
     "rebuild-yolov4-tiny": _with(rebuild, "yolov4-tiny"),
     "rebuild-yolov4": _with(rebuild, "yolov4"),
 }

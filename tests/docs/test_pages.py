@@ -13,6 +13,7 @@ from tests.support.caffe import write_googlenet
 from tests.support.cli import COMMAND, orchestrate
 from tests.support.darknet import write_model
 from tests.support.data import DATA, ROOT, needs_data
+from tests.support.detectors import write_detector
 from tests.support.manual import Example, examples
 from tests.support.modnet import write_modnet
 from tests.support.onnx_models import write_classifier, write_yolov8
@@ -69,7 +70,7 @@ def test_every_command_in_the_manual_and_in_help_exists_with_its_flags():
         assert name or any(known.startswith(f"{line} ") for known in COMMANDS), line
         if name:
             known = {flag for p in COMMANDS[name].params for flag in (*p.opts, *p.secondary_opts)}
-            assert set(re.findall(r" (--[a-z-]+)", line)) <= known, line
+            assert set(re.findall(r" (--[a-z0-9-]+)", line)) <= known, line
 
 
 @pytest.fixture
@@ -82,6 +83,7 @@ def project(tmp_path, monkeypatch):
     write_model(tmp_path, "people")
     shutil.copy("people.weights", "people_best.weights")
     write_yolov8(tmp_path / "yolov8n.onnx")
+    write_detector(tmp_path / "best.onnx", "segment")
     write_classifier(tmp_path / "resnet.onnx")
     shapes_pictures(tmp_path / "frames", 2)
     write_modnet(tmp_path / "tensorrt_demos")
