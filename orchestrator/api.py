@@ -69,11 +69,13 @@ def convert(
     out: PathLike,
     *,
     precision: str = "fp32",
+    target: str | None = None,
     models_dir: PathLike | Sequence[PathLike] = (),
     config: PathLike | None = None,
+    prompter: Prompter | None = None,
     **options: Any,
 ) -> list[Path]:
-    """Write a model as ONNX, and return the files written."""
+    """Write a model as ONNX, as any `target` would be sent it, and return the files written."""
     from orchestrator.building.convert_command import write_onnx
     from orchestrator.formats.lookup import find_models
 
@@ -90,7 +92,13 @@ def convert(
         )
     if chosen.keep_fp32 and chosen.precision == "fp32":
         raise InputError("--keep-fp32 does nothing to an FP32 graph.", "Add --precision fp16.")
-    return write_onnx(model_set, Path(out))
+    if target is None:
+        return write_onnx(model_set, Path(out))
+    from orchestrator.building.context import one_target
+
+    with _context(config, None, prompter) as context:
+        found = one_target(target, "--target", context, dry_run=True)
+        return write_onnx(model_set, Path(out), found)
 
 
 def check(
@@ -102,7 +110,10 @@ def check(
     prompter: Prompter | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Read the models whole, plan them for any targets, and describe each. A fault is raised."""
+    """Read the models whole, plan them for any targets, and describe each.
+
+    The first fault is raised, and its `reports` describe every model and target.
+    """
     from orchestrator.building.inspection import inspect_models
 
     chosen = _options(options)

@@ -244,7 +244,9 @@ class Options(ModelOptions):
 
     precision: Precision = _option("fp16", "The precision; fp16 by default.", to_builder=True)
     # Strict, or else `false` would be core 0.
-    dla: int | None = _option(None, "Build for this DLA core.", "N", ge=0, strict=True)
+    dla: int | None = _option(
+        None, "Build for this DLA core.", "N", convert=True, ge=0, strict=True
+    )
     dla_strict: bool = _option(False, "Fail rather than let layers fall back to the GPU.")
     calib: Path | None = _option(
         None,

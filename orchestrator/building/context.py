@@ -74,8 +74,8 @@ class Context:
         )
 
 
-def one_target(name: str, flag: str, context: Context) -> Target:
-    target, *others = resolve_targets([name], context.config, context.connections)
+def one_target(name: str, flag: str, context: Context, *, dry_run: bool = False) -> Target:
+    target, *others = resolve_targets([name], context.config, context.connections, dry_run=dry_run)
     if others:
         raise InputError(f"{flag} {name} names several hosts.", "Name one.")
     if isinstance(target, UnavailableTarget):

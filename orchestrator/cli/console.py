@@ -97,7 +97,7 @@ class Console:
         exit_code = exit_code or error.exit_code
         self.print_error(error)
         if self.as_json:
-            details = {"cause": error.cause, "remedy": error.remedy, "exit_code": exit_code}
+            details = {**error.to_json(), "exit_code": exit_code}
             print(json.dumps({**self.on_failure, "error": details}, indent=2))
         return exit_code
 

@@ -14,6 +14,7 @@ from orchestrator.formats.base import EngineFileName, Model, Route
 from orchestrator.options import ModelOptions, Options, Size
 
 if TYPE_CHECKING:
+    from orchestrator.formats.onnx.shapes import ShapedGraph
     from orchestrator.graph.graph import Graph
 
 
@@ -21,10 +22,14 @@ if TYPE_CHECKING:
 class OnnxModel(Model):
     format = "onnx"
 
-    source: Graph
+    shaped: ShapedGraph
     classes: int | None = None
     fitting_presets: tuple[str, ...] = ()
     """For an image model that has no head."""
+
+    @property
+    def source(self) -> Graph:
+        return self.shaped.graph
 
     @property
     def is_quantised(self) -> bool:
@@ -43,18 +48,19 @@ class OnnxModel(Model):
     def graph(self, route: Route) -> Graph:
         from orchestrator.formats.onnx.fitting import fit_to_parser
 
-        graph = fit_to_parser(self.source, route, self.name)
+        graph = fit_to_parser(self.shaped.folded, route, self.name)
         if self.head.fp32_postprocessing:
             graph = replace(graph, fp32_tensors=graph.fp32_tensors | _decode_tensors(graph))
         return graph
 
     def reference(self) -> Graph:
-        return self.source
+        return self.shaped.checked
 
     def reading_from(self, copies: InputFiles) -> Model:
         from orchestrator.graph.reading import with_external_data
 
-        return replace(self, files=copies, source=with_external_data(self.source, copies))
+        shaped = replace(self.shaped, graph=with_external_data(self.source, copies))
+        return replace(self, files=copies, shaped=shaped)
 
     def describe(self) -> dict[str, Any]:
         facts = {
@@ -86,17 +92,8 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
             f"{path} does not take a batch of pictures, so it cannot have preprocessing.",
             "Leave out the preset and the preprocessing.",
         )
-    channels_last = preprocessing is not None and preprocessing.axes == "nhwc"
-    sized = options
-    if (
-        image
-        and metadata.size
-        and not options.size
-        and not options.shape
-        and None in image.shape[2:]
-    ):
-        sized = options.model_copy(update={"size": metadata.size})
-    shaped = apply_shapes(graph, sized, channels_last=channels_last)
+    channels_last = preprocessing.axes == "nhwc" if preprocessing else None
+    shaped = apply_shapes(graph, options, channels_last=channels_last, default_size=metadata.size)
     ranges = shaped.ranges
     size = None
     if image and preprocessing and len({preprocessing.size_of(s) for s in ranges[image.name]}) == 1:
@@ -125,7 +122,7 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         constants=constants,
         names=chosen.names,
         notes=tuple(filter(None, (chosen.note, *fed))),
-        source=shaped.graph,
+        shaped=shaped,
         classes=chosen.classes,
         fitting_presets=()
         if chosen.head.layout or not image
