@@ -135,4 +135,4 @@ def _verifier_for(
         outputs = model.native_source(route, scratch).outputs
     if (original := strategy_for(options).samples) and original.is_dir():
         samples = samples or original
-    return Verifier(model, samples, outputs)
+    return Verifier(model, samples, outputs, options.tolerance)

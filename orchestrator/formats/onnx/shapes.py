@@ -19,7 +19,6 @@ class ShapedGraph:
     """Every input's. These are in the build key."""
     profile: dict[str, ShapeRange]
     """Those of the inputs that stay dynamic."""
-
     untried: Sequence[dict[str, tuple[int, ...]]] = ()
     """The input shapes that loading did not try, since a cached build has no need to."""
 
@@ -87,7 +86,7 @@ def _input_ranges(
     if unknown := [spec for spec in inputs if 0 in filled.get(spec.name, ())]:
         first = unknown[0]
         flags = " ".join(f"--shape {spec.name}=MIN:OPT:MAX" for spec in unknown)
-        size_hint = ", or --size WxH" if len(first.shape) == 4 else ""
+        size_hint = ", or --size WxH" if len(first.shape) == 4 and not options.size else ""
         raise InputError(
             f"The input {first.name!r} has the dynamic shape {_format_shape(first)}.",
             f"Give a range or one shape for each such input: {flags}{size_hint}.",
@@ -127,6 +126,9 @@ def _fill(
             elif default_size:
                 width, height = width or default_size.width, height or default_size.height
             shape[sides(spec)] = height, width
+            if channels_last is not None and spec is images[0]:  # It is fed colour images.
+                axis = 3 if channels_last else 1
+                shape[axis] = shape[axis] or 3
         filled[spec.name] = tuple(shape)
     return filled
 

@@ -185,3 +185,11 @@ def test_a_wrong_constant_is_refused_by_check(constant, words):
     path = write_onnx(Path("m.onnx"), TWO_INPUTS.format(name="sizes"))
     with pytest.raises(orchestrator.InputError, match=words):
         orchestrator.check(path, preprocessing={}, constant=constant)
+
+
+def test_a_preset_settles_a_dynamic_channel_axis():
+    path = write_classifier(Path("m.onnx"), "N,C,H,W")
+    assert load(path, Options(preset="imagenet", size=32)).source.inputs[0].shape == (1, 3, 32, 32)
+    with pytest.raises(orchestrator.InputError) as refusal:
+        load(path, Options(size=32))
+    assert "--size" not in refusal.value.remedy
