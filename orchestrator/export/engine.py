@@ -1,5 +1,6 @@
 """An engine that is about to be exported, and what its manifest implies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from orchestrator.errors import Blocked, InputError
 from orchestrator.export.folder import Content, FileCopy
 from orchestrator.files import sha256_of
 from orchestrator.heads import head_for
-from orchestrator.heads.base import Head, Shapes
+from orchestrator.heads.base import DeclaredOutputs, Head, Shapes
+from orchestrator.options import KeypointShape
 from orchestrator.store.manifest import Manifest
 from orchestrator.values import Tensor
 
@@ -29,7 +31,13 @@ class ExportedEngine:
 
     @property
     def head(self) -> Head:
-        return head_for(self.manifest.model.layout)
+        """The layout's head, with this model's number of keypoints or mask prototypes."""
+        head, keypoints = head_for(self.manifest.model.layout), self.manifest.model.keypoints
+        declared = DeclaredOutputs(
+            self.shapes, head.includes_nms, keypoints=keypoints and KeypointShape(*keypoints)
+        )
+        adapted = head.adapt(declared)
+        return adapted if adapted.layout == head.layout else head
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -39,9 +47,24 @@ class ExportedEngine:
     def outputs(self) -> list[Tensor]:
         return [tensor for tensor in self.manifest.engine.tensors if tensor.direction == "output"]
 
+    @property
+    def constants(self) -> dict[str, list[float]]:
+        """What to feed each input beside the image."""
+        values = self.manifest.model.constants
+        return {tensor.name: values[tensor.name] for tensor in self.inputs if tensor.name in values}
+
     def item_shape(self, tensor: Tensor) -> tuple[int, ...]:
         """The shape without the batch."""
         return tensor.shape if self.manifest.engine.implicit_batch else tensor.shape[1:]
+
+    def fixed_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """An input's `item_shape`. Earlier versions left -1 on the axes that the profile fixes."""
+        shape = self.item_shape(tensor)
+        profile = self.manifest.model.settings.get("shape", {}).get(tensor.name)
+        if -1 not in shape or not profile:
+            return shape
+        ends = zip(profile[0][1:], profile[-1][1:], strict=True)
+        return tuple(low if low == high else -1 for low, high in ends)
 
     def batch_range(self, tensor: Tensor) -> tuple[int, int]:
         """The smallest and largest batch that an input takes."""
@@ -54,24 +77,22 @@ class ExportedEngine:
             return profile[0][0], profile[-1][0]
         return 1, settings.get("batch", 1)
 
-    def result(self) -> Tensor | None:
-        """The first output that fits the model's head. TensorRT may have reordered them."""
-        names = self.head.select(self.shapes)
-        return next((tensor for tensor in self.outputs if tensor.name in names[:1]), None)
+    @property
+    def results(self) -> list[Tensor]:
+        """The outputs that the model's head reads, in its order."""
+        outputs = {tensor.name: tensor for tensor in self.outputs}
+        return [outputs[name] for name in self.head.select(self.shapes)]
 
     @property
     def shapes(self) -> Shapes:
-        """Of the outputs whose shape is fixed."""
-        shapes = {tensor.name: self.item_shape(tensor) for tensor in self.outputs}
-        return {name: shape for name, shape in shapes.items() if -1 not in shape}
+        return {tensor.name: self.item_shape(tensor) for tensor in self.outputs}
 
     def class_labels(self) -> list[str]:
         """The classes' names, else their numbers. Empty if not even their count is known."""
         model = self.manifest.model
-        names = list(self.names or model.class_names)
+        names: Sequence[str] = self.names or model.class_names
         count = model.classes or self.head.class_count(self.shapes) or len(names)
-        if self.head.has_background_class and names and len(names) == count - 1:
-            names.insert(0, "background")
+        names = self.head.with_background(names, count)
         if names and len(names) != count:
             raise InputError(
                 f"{self.name} has {count} classes, but there are {len(names)} names for them.",

@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.errors import Blocked, InputError
 from orchestrator.export.engine import LABELS_FILE, ExportedEngine
 from orchestrator.export.folder import Content, ExportFolder
+from orchestrator.export.literals import quoted
 from orchestrator.values import Tensor
 
 _VERSION = "1"
@@ -40,6 +41,10 @@ def triton_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
     files["config.pbtxt"] = "\n".join(_config(first, plan_names)) + "\n"
     steps = [f"Serve it with a Triton that has TensorRT {first.manifest.fingerprint.tensorrt}."]
     steps += [
+        f"Send {name!r} {_describe_constant(first, values)}."
+        for name, values in first.constants.items()
+    ]
+    steps += [
         f"Start Triton with LD_PRELOAD naming {_VERSION}/{plugin.file} by its full path."
         for plugin in first.manifest.plugins
     ]
@@ -48,7 +53,7 @@ def triton_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
 
 def _config(engine: ExportedEngine, plan_names: dict[str, str]) -> Iterator[str]:
     batch = _max_batch_size(engine)
-    yield f"name: {_quoted(engine.name)}"
+    yield f"name: {quoted(engine.name)}"
     yield 'platform: "tensorrt_plan"'
     yield f"max_batch_size: {batch}"
     for tensor in engine.manifest.engine.tensors:
@@ -64,7 +69,7 @@ def _config(engine: ExportedEngine, plan_names: dict[str, str]) -> Iterator[str]
         yield "}"
     if len(plan_names) > 1:
         for capability, name in plan_names.items():
-            yield f"cc_model_filenames {{ key: {_quoted(capability)} value: {_quoted(name)} }}"
+            yield f"cc_model_filenames {{ key: {quoted(capability)} value: {quoted(name)} }}"
 
 
 def _max_batch_size(engine: ExportedEngine) -> int:
@@ -84,13 +89,25 @@ def _tensor_fields(engine: ExportedEngine, tensor: Tensor, batch: int) -> Iterat
             "Change that tensor in the model, and build it again.",
         )
     shape = engine.item_shape(tensor) if batch else tensor.shape
-    yield f"name: {_quoted(tensor.name)}"
+    yield f"name: {quoted(tensor.name)}"
     yield f"data_type: {_DATA_TYPES[tensor.dtype]}"
     yield f"dims: {list(shape or [1])}"
     if not shape:
         yield "reshape { }"
-    if engine.head.is_classifier and tensor == engine.result():
+    if engine.head.is_classifier and tensor in engine.results and engine.class_labels():
         yield f'label_filename: "{LABELS_FILE}"'
+    if values := engine.constants.get(tensor.name):
+        yield f"# Send it {_describe_constant(engine, values)}."
+
+
+def _describe_constant(engine: ExportedEngine, values: Sequence[float]) -> str:
+    """Triton has no default for an input, so each client must send these."""
+    numbers = ", ".join(f"{value:.9g}" for value in values)
+    if len(values) == 1:
+        return f"filled with {numbers}"
+    is_resizable = any(-1 in engine.fixed_shape(tensor) for tensor in engine.inputs)
+    size = ", or the like for another size of input" if is_resizable else ""
+    return f"as [{numbers}] for each image{size}"
 
 
 def _require_one_model(engines: Sequence[ExportedEngine]) -> None:
@@ -115,12 +132,3 @@ def _shared_traits(engine: ExportedEngine) -> dict[str, Any]:
         "DLA core": manifest.build.dla_core,
         "plugin libraries": manifest.plugins,
     }
-
-
-def _quoted(text: str) -> str:
-    """A string in protobuf's text format."""
-    escaped = (
-        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}"
-        for byte in text.encode()
-    )
-    return f'"{"".join(escaped)}"'

@@ -1,5 +1,7 @@
-// Calls a parser as nvinfer does, with the floats on stdin as the second of two outputs.
-// Arguments: LIBRARY FUNCTION WIDTH HEIGHT THRESHOLD,THRESHOLD,... DIMENSION...
+// Calls a function of the library as nvinfer does.
+// Arguments: LIBRARY FUNCTION WIDTH HEIGHT THRESHOLD,... and for each layer NAME TYPE DIMENSION,...
+// A parser reads the layers' bytes from stdin, and each object is printed on a line.
+// NvDsInferInitializeInputLayers fills the layers for a batch of 2, and they go to stdout.
 
 #include <dlfcn.h>
 
@@ -8,6 +10,20 @@
 #include <cstring>
 
 #include "nvdsinfer_custom_impl.h"
+
+std::vector<float> numbers(char* text) {
+    std::vector<float> found;
+    for (char* item = std::strtok(text, ","); item; item = std::strtok(nullptr, ",")) {
+        found.push_back(std::atof(item));
+    }
+    return found;
+}
+
+template <typename Object>
+void printBox(const Object& o) {
+    std::printf("%u %f %f %f %f %f", o.classId, o.detectionConfidence, o.left, o.top,
+                o.left + o.width, o.top + o.height);
+}
 
 int main(int argc, char** argv) {
     void* library = dlopen(argv[1], RTLD_LAZY);
@@ -20,24 +36,50 @@ int main(int argc, char** argv) {
     network.width = std::atoi(argv[3]);
     network.height = std::atoi(argv[4]);
     NvDsInferParseDetectionParams params{};
-    for (char* item = std::strtok(argv[5], ","); item; item = std::strtok(nullptr, ",")) {
-        params.perClassPreclusterThreshold.push_back(std::atof(item));
-    }
+    params.perClassPreclusterThreshold = numbers(argv[5]);
     params.numClassesConfigured = params.perClassPreclusterThreshold.size();
 
-    std::vector<NvDsInferLayerInfo> layers(2);
-    NvDsInferDims& dims = layers[1].inferDims;
-    dims.numElements = 1;
-    for (int i = 6; i < argc; ++i) dims.numElements *= dims.d[dims.numDims++] = std::atoi(argv[i]);
-    std::vector<float> values(dims.numElements);
-    if (std::fread(values.data(), sizeof(float), values.size(), stdin) != values.size()) return 2;
-    layers[1].buffer = values.data();
+    const bool fills = std::strstr(argv[2], "InputLayers");
+    const unsigned batch = fills ? 2 : 1;
+    std::vector<NvDsInferLayerInfo> layers;
+    std::vector<std::vector<char>> buffers;
+    for (int i = 6; i < argc; i += 3) {
+        NvDsInferLayerInfo layer{};
+        const int type = std::atoi(argv[i + 1]);
+        layer.layerName = argv[i];
+        layer.dataType = static_cast<NvDsInferDataType>(type);
+        NvDsInferDims& dims = layer.inferDims;
+        dims.numElements = 1;
+        for (float length : numbers(argv[i + 2])) dims.numElements *= dims.d[dims.numDims++] = length;
+        const unsigned itemSizes[] = {4, 2, 1, 4, 8};
+        buffers.emplace_back(batch * dims.numElements * itemSizes[type]);
+        layer.buffer = buffers.back().data();
+        if (!fills && !std::fread(layer.buffer, buffers.back().size(), 1, stdin)) return 2;
+        layers.push_back(layer);
+    }
 
-    std::vector<NvDsInferObjectDetectionInfo> objects;
-    const auto parse = reinterpret_cast<NvDsInferParseCustomFunc>(function);
-    if (!parse(layers, network, params, objects)) return 1;
-    for (const auto& o : objects) {
-        std::printf("%u %f %f %f %f %f\n", o.classId, o.detectionConfidence, o.left, o.top,
-                    o.left + o.width, o.top + o.height);
+    if (fills) {
+        const auto fill = reinterpret_cast<decltype(&NvDsInferInitializeInputLayers)>(function);
+        if (!fill(layers, network, batch)) return 1;
+        for (const auto& bytes : buffers) std::fwrite(bytes.data(), bytes.size(), 1, stdout);
+    } else if (std::strstr(argv[2], "segment")) {
+        std::vector<NvDsInferInstanceMaskInfo> objects;
+        const auto parse = reinterpret_cast<NvDsInferInstanceMaskParseCustomFunc>(function);
+        if (!parse(layers, network, params, objects)) return 1;
+        for (const auto& o : objects) {
+            printBox(o);
+            std::printf(" %u %u", o.mask_height, o.mask_width);
+            for (unsigned i = 0; i < o.mask_size / sizeof(float); ++i) std::printf(" %f", o.mask[i]);
+            std::puts("");
+            delete[] o.mask;
+        }
+    } else {
+        std::vector<NvDsInferObjectDetectionInfo> objects;
+        const auto parse = reinterpret_cast<NvDsInferParseCustomFunc>(function);
+        if (!parse(layers, network, params, objects)) return 1;
+        for (const auto& o : objects) {
+            printBox(o);
+            std::puts("");
+        }
     }
 }

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 from orchestrator import Blocked, InputError, export_engines, read_manifest
 from orchestrator.files import sha256_of
-from tests.support.exports import CLASSIFIER, export_one, write_engine
+from tests.support.exports import CLASSIFIER, DETR, export_one, write_engine
 from tests.support.requirements import require
 
 
@@ -97,6 +97,40 @@ def test_only_a_classifiers_output_is_labelled(config_of, tmp_path):
     config = config_of(**CLASSIFIER, class_names=["cat", "a;b", "dog"])
     assert (tmp_path / "out/net" / config.output[0].label_filename).read_text() == "cat\na;b\ndog\n"
     assert not config_of().output[0].label_filename
+
+
+def test_a_config_names_no_labels_file_that_is_missing(config_of):
+    assert not config_of(**CLASSIFIER | {"outputs": {"y": (1, -1)}}).output[0].label_filename
+
+
+@pytest.mark.parametrize(
+    ("layout", "outputs", "keypoints"),
+    [
+        ("segment", {"planes": (1, 8, 16, 24), "y": (1, 4 + 2 + 8, 126)}, None),
+        ("pose", {"y": (1, 4 + 2 + 5 * 3, 126)}, (5, 3)),
+        ("oriented", {"y": (1, 4 + 2 + 1, 126)}, None),
+        ("yolox", {"y": (1, 126, 5 + 2)}, None),
+        ("rtdetr_scores", {"y": (1, 300, 4 + 2)}, None),
+        ("detr", {"logits": (1, 100, 2 + 1), "boxes": (1, 100, 4)}, None),
+        ("detr_sigmoid", {"logits": (1, 100, 2), "boxes": (1, 100, 4)}, None),
+    ],
+)
+def test_only_classes_get_labels(config_of, tmp_path, layout, outputs, keypoints):
+    config = config_of(layout=layout, outputs=outputs, keypoints=keypoints, classes=None)
+    assert {output.name: tuple(output.dims) for output in config.output} == outputs
+    assert (tmp_path / "out/net/labels.txt").read_text() == "0\n1\n"
+
+
+def test_a_second_input_is_batched_and_its_values_are_given(parse, schema, tmp_path):
+    batched = {k: {n: (-1, *s[1:]) for n, s in DETR[k].items()} for k in ("inputs", "outputs")}
+    result = export_one(tmp_path, "triton", **DETR | batched, settings={"batch": 4})
+    config = parse(result.folder)
+    tensors = {t.name: (t.data_type, t.dims) for t in (*config.input, *config.output)}
+    assert config.max_batch_size == 4
+    assert tensors["orig_target_sizes"] == (schema["TYPE_INT64"], [2])
+    assert tensors["labels"] == (schema["TYPE_INT64"], [300])
+    assert "Send 'orig_target_sizes' as [96, 64] for each image." in result.next_steps
+    assert "# Send it as [96, 64] for each image." in (result.folder / "config.pbtxt").read_text()
 
 
 def test_the_plan_keeps_its_manifest_and_plugin(tmp_path):

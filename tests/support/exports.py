@@ -9,6 +9,13 @@ from orchestrator.values import digest_of
 PICTURE = {"image": (1, 3, 64, 96)}
 DETECTIONS = {"detections": (1, 700, 1, 1)}
 CLASSIFIER = {"outputs": {"prob": (1, 3)}, "layout": "classes", "classes": None}
+DETR = {
+    "inputs": PICTURE | {"orig_target_sizes": (1, 2)},
+    "outputs": {"labels": (1, 300), "boxes": (1, 300, 4), "scores": (1, 300)},
+    "dtypes": {"orig_target_sizes": "int64", "labels": "int64"},
+    "layout": "detr_decoded",
+    "constants": {"orig_target_sizes": [96, 64]},
+}
 
 
 def write_engine(
