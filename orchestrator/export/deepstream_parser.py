@@ -35,12 +35,12 @@ constexpr float kMaskNmsThreshold = {iou};
 
 def parser_files(engine: ExportedEngine) -> dict[str, str]:
     constants = (
-        f"\n    {{{quoted(name)}, {{{', '.join(map(repr, values))}}}}},"
+        f"{{{quoted(name)}, {{{', '.join(map(repr, values))}}}}}"
         for name, values in engine.constants.items()
     )
     header = _MODEL_HEADER.format(
         outputs=", ".join(quoted(tensor.name) for tensor in engine.results),
-        constants="".join(constants),
+        constants=", ".join(constants),
         limit=MAX_DETECTIONS,
         iou=NMS_THRESHOLD,
     )

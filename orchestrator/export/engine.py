@@ -37,7 +37,8 @@ class ExportedEngine:
             self.shapes, head.includes_nms, keypoints=keypoints and KeypointShape(*keypoints)
         )
         adapted = head.adapt(declared)
-        return adapted if adapted.layout == head.layout else head
+        # Shapes alone can suggest another form of the family, but the manifest has settled that.
+        return adapted if type(adapted) is type(head) else head
 
     @property
     def inputs(self) -> list[Tensor]:

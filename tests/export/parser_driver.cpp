@@ -50,7 +50,7 @@ int main(int argc, char** argv) {
         layer.dataType = static_cast<NvDsInferDataType>(type);
         NvDsInferDims& dims = layer.inferDims;
         dims.numElements = 1;
-        for (float length : numbers(argv[i + 2])) dims.numElements *= dims.d[dims.numDims++] = length;
+        for (float n : numbers(argv[i + 2])) dims.numElements *= dims.d[dims.numDims++] = n;
         const unsigned itemSizes[] = {4, 2, 1, 4, 8};
         buffers.emplace_back(batch * dims.numElements * itemSizes[type]);
         layer.buffer = buffers.back().data();
@@ -69,7 +69,9 @@ int main(int argc, char** argv) {
         for (const auto& o : objects) {
             printBox(o);
             std::printf(" %u %u", o.mask_height, o.mask_width);
-            for (unsigned i = 0; i < o.mask_size / sizeof(float); ++i) std::printf(" %f", o.mask[i]);
+            for (unsigned i = 0; i < o.mask_size / sizeof(float); ++i) {
+                std::printf(" %f", o.mask[i]);
+            }
             std::puts("");
             delete[] o.mask;
         }

@@ -171,7 +171,7 @@ def test_it_gives_a_segmenters_detections_and_masks(parse, layout, rows):
     for each, logits in zip(objects, found.mask_logits(), strict=True):
         left, top, right, bottom = each[2:6] / 4
         mask = each[8:].reshape(each[6:8].astype(int))
-        assert mask.shape == pytest.approx((bottom - top + 0.5, right - left + 0.5), abs=0.51)
+        assert mask.shape == pytest.approx(each[[5, 4]] - each[[3, 2]] + 0.5, abs=0.51)
         xs = np.linspace(left, right, 2 * mask.shape[1] + 1, dtype=np.float32)[1::2] - 0.5
         ys = np.linspace(top, bottom, 2 * mask.shape[0] + 1, dtype=np.float32)[1::2] - 0.5
         inside = cv2.remap(
@@ -192,7 +192,7 @@ def test_a_mask_stays_inside_the_prototypes_whatever_its_box(parse):
     boxes = [[np.nan, 0, 9, 9], [-np.inf, -np.inf, np.inf, np.inf], [95.9, 63.9, 1e30, 1e30]]
     rows = np.hstack([boxes, np.ones((3, 3))])
     objects = objects_of(parse("end_to_end_segment", rows, np.zeros((1, 16, 24))))
-    assert [(*each[6:8], *{*each[8:]}) for each in objects] == [(16, 24, 0.5), (1, 1, 0.5)]
+    assert [(*each[6:8], *{*each[8:]}) for each in objects] == [(64, 96, 0.5), (1, 1, 0.5)]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

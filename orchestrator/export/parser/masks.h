@@ -40,12 +40,13 @@ struct Sample {
     float mix(float first, float second) const { return first + (second - first) * share; }
 };
 
-// Even samples of a box's side, as dense as the `size` pixels of the prototypes that it is given in.
-inline std::vector<Sample> samplesAlong(float start, float length, std::size_t size) {
-    const float count = std::max(std::ceil(length), 1.0f), last = size - 1;
+// A sample for each pixel of a box's side. The input's `pixels` span the prototypes' `size`.
+inline std::vector<Sample> samplesAlong(float start, float length, float pixels, std::size_t size) {
+    const float count = std::ceil(length), last = size - 1;
     std::vector<Sample> samples;
     for (float centre = 0.5f; centre < count; ++centre) {
-        const float place = std::min(std::max(start + centre * length / count - 0.5f, 0.0f), last);
+        const float scaled = (start + centre * length / count) * size / pixels;
+        const float place = std::min(std::max(scaled - 0.5f, 0.0f), last);
         const auto before = static_cast<std::size_t>(place);
         samples.push_back({before, std::min(before + 1, size - 1), place - before});
     }
@@ -65,11 +66,10 @@ public:
     std::size_t count() const { return planes_.rows; }
 
     // Gives `object` the probabilities within its box, from the weights that end a row of `t`.
+    // The logits are interpolated before the sigmoid, which gives smooth edges.
     void addMask(NvDsInferInstanceMaskInfo& object, const Table& t, std::size_t row) const {
-        const float scaleX = 1.0f * width_ / network_.width;
-        const float scaleY = 1.0f * height_ / network_.height;
-        const auto xs = samplesAlong(object.left * scaleX, object.width * scaleX, width_);
-        const auto ys = samplesAlong(object.top * scaleY, object.height * scaleY, height_);
+        const auto xs = samplesAlong(object.left, object.width, network_.width, width_);
+        const auto ys = samplesAlong(object.top, object.height, network_.height, height_);
 
         std::vector<float> logits(height_ * width_);
         for (std::size_t plane = 0; plane < count(); ++plane) {
