@@ -42,7 +42,7 @@ class BuildRequest:
     def with_metadata(self, manifest: Manifest) -> Manifest:
         """A stored manifest, completed with what an earlier version did not read from the file."""
         model, record = self.plan.model, manifest.model
-        if not model.notes or record.layout not in (None, model.layout):
+        if not model.notes or not model.head.agrees_with(record.layout):
             return manifest
         preprocessing = model.preprocessing and model.preprocessing.model_dump(mode="json")
         facts = {

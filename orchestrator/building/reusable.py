@@ -101,7 +101,7 @@ def _carryover(manifest: Manifest, wanted: WantedEngine, digests: Digests) -> Ca
         or options.runner not in (None, build.runner)
         or options.generation not in (None, build.generation)
         # Metadata can choose another head, which pins other layers and makes other checks.
-        or manifest.model.layout not in (None, wanted.model.layout)
+        or not wanted.model.head.agrees_with(manifest.model.layout)
         or not has_same_network(manifest, wanted.model, options, digests)
     ):
         return None

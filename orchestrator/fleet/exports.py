@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.config.deploy import ExportKind
-from orchestrator.export.deepstream import PARSER_LIBRARY, deepstream_folder
+from orchestrator.export.deepstream import deepstream_folder
+from orchestrator.export.deepstream_parser import PARSER_LIBRARY
 from orchestrator.export.engine import ExportedEngine
 from orchestrator.export.folder import FileCopy
 from orchestrator.export.triton import triton_folder

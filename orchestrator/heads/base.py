@@ -80,6 +80,10 @@ class Head:
     """Errors are relative to a tensor's magnitude, or to this if that is smaller."""
     keypoints: KeypointShape | None = None
 
+    def agrees_with(self, recorded: str | None) -> bool:
+        """Whether a manifest has this layout, or has none since no metadata was read."""
+        return recorded in (None, self.layout)
+
     def adapt(self, declared: DeclaredOutputs) -> "Head":
         """The head for this file, where a family of models is exported in several forms."""
         return self

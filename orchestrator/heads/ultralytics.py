@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from orchestrator.arrays import Array, np
 from orchestrator.errors import InputError
-from orchestrator.heads.base import DeclaredOutputs, Shapes, format_shapes
+from orchestrator.heads.base import DeclaredOutputs, Shapes
 from orchestrator.heads.detections import Detections, boxes_around
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.options import Preprocessing, Size
@@ -36,7 +36,7 @@ class Yolov8Head(DetectorHead):
 
     def misfit(self, declared: DeclaredOutputs) -> str | None:
         name, shape = next(iter(declared.shapes.items()))
-        first = f"its first output, {format_shapes({name: shape})},"
+        first = f"its first output, {name!r},"
         if declared.is_reordered and not self.includes_nms:
             return f"{first} has been through a TopK or NMS"
         if not shape:  # The file declares none.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import orchestrator
-from orchestrator.building import conversion, inspection, reverify
+from orchestrator.building import conversion, convert_command, inspection, reverify
 from orchestrator.building.copies import input_copies
 from orchestrator.config.load import Config
 from orchestrator.data.inputs import InputChanged
@@ -149,7 +149,7 @@ def test_convert_writes_the_old_weights_or_nothing(project, monkeypatch):
     orchestrator.convert("tiny", "during.onnx")
     assert Path("during.onnx").read_bytes() == Path("before.onnx").read_bytes()
 
-    before_calling(monkeypatch, conversion, "check_options", lambda: rewrite("tiny.cfg"))
+    before_calling(monkeypatch, convert_command, "check_options", lambda: rewrite("tiny.cfg"))
     with pytest.raises(InputChanged, match="cfg changed"):
         orchestrator.convert("tiny", "never.onnx")
     assert not Path("never.onnx").exists()

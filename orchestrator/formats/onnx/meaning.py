@@ -1,13 +1,14 @@
 """How an ONNX model is fed and read: from the user's options, and else from its metadata."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from orchestrator.data.constants import choose_constants, constant_tensors
 from orchestrator.data.files import read_names
 from orchestrator.errors import InputError
 from orchestrator.formats.onnx.metadata import Metadata
-from orchestrator.formats.onnx.shapes import is_channels_last
+from orchestrator.formats.onnx.shapes import ShapedGraph, is_channels_last
 from orchestrator.graph.graph import Graph, TensorSpec
 from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads import HEADS, RAW, head_for, head_of_preset
@@ -18,23 +19,29 @@ _AS_TENSORS = "its outputs are taken as plain tensors"
 
 
 @dataclass(frozen=True)
-class ChosenHead:
-    head: Head
-    classes: int | None
-    names: tuple[str, ...]
+class Meaning:
+    head: Head = RAW
+    classes: int | None = None
+    names: tuple[str, ...] = ()
     """The metadata's, if they belong to this head."""
-    note: str | None
-
-
-def image_input(graph: Graph) -> TensorSpec | None:
-    return next((spec for spec in graph.inputs if len(spec.shape) == 4), None)
+    notes: tuple[str, ...] = ()
+    constants: dict[str, Constant] = field(default_factory=dict)
+    fitting_presets: tuple[Preset, ...] = ()
+    """For an image model that has no head."""
 
 
 def choose_preprocessing(
-    graph: Graph, options: ModelOptions, metadata: Metadata
+    path: Path, graph: Graph, options: ModelOptions, metadata: Metadata
 ) -> Preprocessing | None:
     """A table amends `--preset`, but replaces what the metadata implies."""
-    image, table = image_input(graph), options.preprocessing
+    image, table = _image_input(graph), options.preprocessing
+    if not image:
+        if options.preset or table:
+            raise InputError(
+                f"{path} does not take a batch of pictures, so it cannot have preprocessing.",
+                "Leave out the preset and the preprocessing.",
+            )
+        return None
     if options.preset:
         changes = table.model_dump(exclude_unset=True) if table else {}
         chosen = _of_preset(options.preset).model_copy(update=changes)
@@ -42,15 +49,47 @@ def choose_preprocessing(
         chosen = table
     else:
         # Metadata survives tools that put the preprocessing into the graph.
-        is_as_exported = image and image.dtype.startswith("float") and image.shape[1] in (1, 3)
-        is_as_exported = is_as_exported and (len(graph.inputs) == 1 or bool(metadata.exporter))
+        is_as_exported = image.dtype.startswith("float") and image.shape[1] in (1, 3)
+        is_as_exported &= len(graph.inputs) == 1 or bool(metadata.exporter)
         return _of_preset(metadata.preset) if metadata.preset and is_as_exported else None
-    if image and is_channels_last(image) and not (table and "axes" in table.model_fields_set):
+    if is_channels_last(image) and not (table and "axes" in table.model_fields_set):
         return chosen.model_copy(update={"axes": "nhwc"})
     return chosen
 
 
-def declared_outputs(graph: Graph, size: Size | None, metadata: Metadata) -> DeclaredOutputs:
+def read_meaning(
+    path: Path,
+    shaped: ShapedGraph,
+    preprocessing: Preprocessing | None,
+    options: ModelOptions,
+    metadata: Metadata,
+) -> Meaning:
+    graph, image = shaped.graph, _image_input(shaped.graph)
+    fed = image.name if image and preprocessing else None
+    sizes = [preprocessing.size_of(s) for s in shaped.ranges[fed]] if fed and preprocessing else []
+    declared = _declared_outputs(graph, sizes[0] if len(set(sizes)) == 1 else None, metadata)
+    meaning = _choose_head(path, declared, options, metadata)
+    if image and meaning.head is RAW:
+        meaning = replace(meaning, fitting_presets=tuple(_fitting_presets(declared)))
+
+    constants = choose_constants(graph.inputs, options.constant, fed)
+    _require_network_size(meaning.head, options.constant)
+    # Wrong values are reported now, and not when the first image is fed.
+    usual = {name: ends.opt for name, ends in shaped.ranges.items()}
+    constant_tensors(constants, graph.inputs, usual, sizes[1] if sizes else Size(1, 1))
+    notes = [f"{name} is fed {', '.join(map(_written, each))}" for name, each in constants.items()]
+    return replace(meaning, constants=constants, notes=(*meaning.notes, *notes))
+
+
+def _image_input(graph: Graph) -> TensorSpec | None:
+    return next((spec for spec in graph.inputs if len(spec.shape) == 4), None)
+
+
+def _written(value: float | str) -> str:
+    return f"the network's {value}" if isinstance(value, str) else f"{value:g}"
+
+
+def _declared_outputs(graph: Graph, size: Size | None, metadata: Metadata) -> DeclaredOutputs:
     nodes, first = graph.proto.graph.node, graph.outputs[0].name
     joins = (node for node in nodes if node.op_type == "Concat" and first in node.output)
     return DeclaredOutputs(
@@ -64,9 +103,9 @@ def declared_outputs(graph: Graph, size: Size | None, metadata: Metadata) -> Dec
     )
 
 
-def choose_head(
+def _choose_head(
     path: Path, in_file: DeclaredOutputs, options: ModelOptions, metadata: Metadata
-) -> ChosenHead:
+) -> Meaning:
     """An option that does not fit the outputs is an error. Metadata that does not is set aside."""
     declared = replace(
         in_file,
@@ -83,7 +122,7 @@ def choose_head(
         head, note = RAW, read and f"{read}; {_AS_TENSORS}"
     elif doubt and suggested.adapt(declared).misfit(declared):
         note = f"the file suggests the {suggested.layout} layout, but {doubt}, so {_AS_TENSORS}"
-        return ChosenHead(RAW, None, (), note)
+        return Meaning(notes=(note,))
     else:
         head = suggested.adapt(declared)
         note = read or f"its tensors are {metadata.exporter}'s, so the preset is {metadata.preset}"
@@ -94,17 +133,17 @@ def choose_head(
         elif suggested is not RAW and not doubt:
             remedy = f"Leave out the preset, layout and keypoints: the file says {metadata}."
         else:
-            fitting = ", ".join(fitting_presets(declared))
+            fitting = ", ".join(_fitting_presets(declared))
             remedy = "For plain tensors, declare only `preprocessing` in orchestrate.toml."
             remedy = f"These presets fit its outputs: {fitting}. {remedy}" if fitting else remedy
         raise InputError(f"{path} is not laid out as {head.layout} is: {problem}.", remedy)
     if options.keypoints and not head.keypoints:
         raise InputError(f"{path} is not read as a pose model.", "Add --preset yolo-pose.")
     classes = head.class_count(declared.shapes) or in_file.classes
-    return ChosenHead(head, classes, metadata.names, note)
+    return Meaning(head, classes, metadata.names, (note,) if note else ())
 
 
-def require_network_size(head: Head, constants: Mapping[str, Constant]) -> None:
+def _require_network_size(head: Head, constants: Mapping[str, Constant]) -> None:
     """Boxes that the model scales by another size would be misread."""
     for name, values in constants.items() if head.scales_by_input else ():
         if len(values) == 2 and not all(isinstance(value, str) for value in values):
@@ -115,7 +154,7 @@ def require_network_size(head: Head, constants: Mapping[str, Constant]) -> None:
             )
 
 
-def fitting_presets(declared: DeclaredOutputs) -> Iterator[Preset]:
+def _fitting_presets(declared: DeclaredOutputs) -> Iterator[Preset]:
     for preset in dict.fromkeys(name for head in HEADS.values() for name in head.presets):
         head = head_of_preset(preset).adapt(declared)
         if head.select(declared.shapes) and not head.misfit(declared):

@@ -11,7 +11,7 @@ from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.data.inputs import InputFiles
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import EngineFileName, Model, Route
-from orchestrator.options import ModelOptions, Options, Size
+from orchestrator.options import ModelOptions, Options
 
 if TYPE_CHECKING:
     from orchestrator.formats.onnx.shapes import ShapedGraph
@@ -75,8 +75,7 @@ class OnnxModel(Model):
 
 
 def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
-    from orchestrator.data.constants import choose_constants, constant_tensors
-    from orchestrator.formats.onnx import meaning
+    from orchestrator.formats.onnx.meaning import choose_preprocessing, read_meaning
     from orchestrator.formats.onnx.metadata import read_metadata
     from orchestrator.formats.onnx.shapes import apply_shapes
     from orchestrator.graph.reading import read_onnx
@@ -85,53 +84,31 @@ def load(path: Path, options: ModelOptions, name: str | None = None) -> Model:
         raise InputError(f"{path} holds its own weights.", "Leave out --weights.")
     files = InputFiles()
     graph = read_onnx(path, files.add)
-    metadata, image = read_metadata(graph), meaning.image_input(graph)
-    preprocessing = meaning.choose_preprocessing(graph, options, metadata)
-    if preprocessing and not image:
-        raise InputError(
-            f"{path} does not take a batch of pictures, so it cannot have preprocessing.",
-            "Leave out the preset and the preprocessing.",
-        )
+    metadata = read_metadata(graph)
+    preprocessing = choose_preprocessing(path, graph, options, metadata)
     channels_last = preprocessing.axes == "nhwc" if preprocessing else None
     shaped = apply_shapes(graph, options, channels_last=channels_last, default_size=metadata.size)
-    ranges = shaped.ranges
-    size = None
-    if image and preprocessing and len({preprocessing.size_of(s) for s in ranges[image.name]}) == 1:
-        size = preprocessing.size_of(ranges[image.name].opt)
-    declared = meaning.declared_outputs(shaped.graph, size, metadata)
-    chosen = meaning.choose_head(path, declared, options, metadata)
-    constants = choose_constants(
-        graph.inputs, options.constant, image.name if image and preprocessing else None
-    )
-    meaning.require_network_size(chosen.head, options.constant)
-    fed = [f"{key} is fed {', '.join(map(_written, values))}" for key, values in constants.items()]
-    settings: dict[str, Any] = {"shape": {n: list(map(list, ends)) for n, ends in ranges.items()}}
+    meaning = read_meaning(path, shaped, preprocessing, options, metadata)
+    settings: dict[str, Any] = {
+        "shape": {key: list(map(list, ends)) for key, ends in shaped.ranges.items()}
+    }
     if options.constant:
         settings["constant"] = {key: list(values) for key, values in options.constant.items()}
-    if constants:  # Wrong values are reported now, and not when the first image is fed.
-        usual = {key: ends.opt for key, ends in ranges.items()}
-        constant_tensors(constants, graph.inputs, usual, size or Size(1, 1))
     return OnnxModel(
         name=name or path.stem,
         files=files,
         engine=EngineFileName(name or path.stem),
         settings=settings,
         preprocessing=preprocessing,
-        head=chosen.head,
+        head=meaning.head,
         profile=shaped.profile,
-        constants=constants,
-        names=chosen.names,
-        notes=tuple(filter(None, (chosen.note, *fed))),
+        constants=meaning.constants,
+        names=meaning.names,
+        notes=meaning.notes,
         shaped=shaped,
-        classes=chosen.classes,
-        fitting_presets=()
-        if chosen.head.layout or not image
-        else (*meaning.fitting_presets(declared),),
+        classes=meaning.classes,
+        fitting_presets=meaning.fitting_presets,
     )
-
-
-def _written(value: float | str) -> str:
-    return f"the network's {value}" if isinstance(value, str) else f"{value:g}"
 
 
 def find(name: str, folders: Sequence[Path], options: ModelOptions) -> list[Model]:
