@@ -18,11 +18,12 @@ from orchestrator.graph.topology import attributes_of
 RefusalKind = Literal["operator", "limit", "opset", "input"]
 """There is no importer; the importer has a limit; the opset cannot be lowered; an input's type."""
 
+NOT_CONSTANT = "is not a constant"
 _TAKE_UINT8 = ("Cast", "DequantizeLinear", "Identity", "Shape", "Size")
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ParserRefusal:
     kind: RefusalKind
     subject: str
     """The operator, or `an input`."""
@@ -32,24 +33,24 @@ class Refusal:
     """What follows the subject in a message, such as `on int32`."""
 
     @classmethod
-    def of(cls, kind: RefusalKind, node: onnx.NodeProto, detail: str = "") -> Refusal:
+    def of(cls, kind: RefusalKind, node: onnx.NodeProto, detail: str = "") -> ParserRefusal:
         return cls(kind, node.op_type, node.name or "".join(node.output[:1]), detail)
 
 
-def find_refusals(graph: Graph, support: ParserSupport) -> list[Refusal]:
+def find_refusals(graph: Graph, support: ParserSupport) -> list[ParserRefusal]:
     """What is unknown, such as a type that cannot be inferred, is never a reason."""
     scopes, opset = scopes_of(graph), graph.opset
     found = [
-        Refusal("input", "an input", spec.name, f"of type {kind}")
+        ParserRefusal("input", "an input", spec.name, f"of type {kind}")
         for spec in graph.inputs
         if (kind := _type_name(scopes[-1].element_type(spec.name))) not in support.types
     ]
     for scope in scopes:
         for node in scope.body.node:
             if not support.imports(node.op_type):
-                found.append(Refusal.of("operator", node))
+                found.append(ParserRefusal.of("operator", node))
             for detail in broken_limits(node, scope, opset, support):
-                found.append(Refusal.of("limit", node, detail))
+                found.append(ParserRefusal.of("limit", node, detail))
     return found
 
 
@@ -90,7 +91,7 @@ def _broken_rules(
         return
     for name in limit.constant:
         if scope.is_variable(inputs.get(name, "")):
-            yield f"{f'on {kind} ' if limit.on else ''}whose input {name} is not a constant"
+            yield f"{f'on {kind} ' if limit.on else ''}whose input {name} {NOT_CONSTANT}"
     if limit.zero in inputs:
         values = scope.value(inputs[limit.zero])
         if values is not None and values.any():

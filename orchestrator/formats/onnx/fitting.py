@@ -21,7 +21,7 @@ from orchestrator.graph.passes.instance_norm import expand_instance_norm
 from orchestrator.graph.passes.opset import lower_opset, raise_opset
 from orchestrator.graph.passes.resize import resize_by_matrices
 from orchestrator.graph.passes.spelling import respell
-from orchestrator.graph.refusals import Refusal, find_refusals
+from orchestrator.graph.refusals import NOT_CONSTANT, ParserRefusal, find_refusals
 from orchestrator.graph.scopes import nodes_within
 from orchestrator.text import first_few
 
@@ -60,12 +60,12 @@ def fit_to_parser(graph: Graph, route: Route, name: str) -> Graph:
     return fitted
 
 
-def try_fitting(graph: Graph, route: Route) -> tuple[Graph, list[Refusal]]:
+def try_fitting(graph: Graph, route: Route) -> tuple[Graph, list[ParserRefusal]]:
     """The graph with every exact rewrite that the parser needs, and what it would still refuse."""
     tensorrt, support = route.tensorrt, support_of(route.tensorrt)
     opset = _nearest_opset(graph, tensorrt)
     graph = expand_operators(respell(_without_functions(graph)), support, opset)
-    refusals: list[Refusal] = []
+    refusals: list[ParserRefusal] = []
     if opset > graph.opset:
         graph = raise_opset(graph, opset)
     elif opset < graph.opset:
@@ -83,7 +83,7 @@ def refuse_unknown_operators(graph: Graph, name: str) -> None:
     graph = _without_functions(graph)
     functions = {function.name for function in graph.proto.functions}
     refusals = [
-        Refusal.of("operator", node)
+        ParserRefusal.of("operator", node)
         for node in nodes_within(graph.proto.graph)
         if not (is_in_some_version(node.op_type) or node.op_type in functions)
     ]
@@ -103,7 +103,7 @@ def _takes_plugins(tensorrt: TensorRTCapabilities) -> bool:
     return tensorrt.at_least(7, 1)
 
 
-def _may_be_supplied(refusal: Refusal, graph: Graph, route: Route) -> bool:
+def _may_be_supplied(refusal: ParserRefusal, graph: Graph, route: Route) -> bool:
     """Whether a plugin library or one of the model's functions can stand in for an importer."""
     is_function = any(function.name == refusal.subject for function in graph.proto.functions)
     return refusal.kind == "operator" and (
@@ -119,7 +119,7 @@ def _without_functions(graph: Graph) -> Graph:
     return replace(graph, proto=inliner.inline_local_functions(graph.proto))
 
 
-def _describe(refusals: Sequence[Refusal]) -> str:
+def _describe(refusals: Sequence[ParserRefusal]) -> str:
     """Each operator once, with its reasons and the first few of its nodes."""
     parts = []
     for subject in dict.fromkeys(refusal.subject for refusal in refusals):
@@ -130,7 +130,7 @@ def _describe(refusals: Sequence[Refusal]) -> str:
     return "; ".join(parts)
 
 
-def _advice(refusals: Sequence[Refusal], graph: Graph, route: Route) -> Iterator[str]:
+def _advice(refusals: Sequence[ParserRefusal], graph: Graph, route: Route) -> Iterator[str]:
     subjects, kinds = {r.subject for r in refusals}, {r.kind for r in refusals}
     if any(op in _INTEGER_OPERATORS or op.startswith("QLinear") for op in subjects):
         yield "It was quantised for a CPU."
@@ -147,6 +147,9 @@ def _advice(refusals: Sequence[Refusal], graph: Graph, route: Route) -> Iterator
         yield f"Give the library that has the plugin with --plugin-library FILE{version}."
     elif kinds == {"operator"} and _takes_plugins(route.tensorrt):
         yield "Change the model to avoid that, or give a plugin for it with --plugin-library."
+    elif _may_follow_from_a_shape(refusals, graph):
+        yield "If that input follows from a dynamic shape, fix the shape with --size or --shape."
+        yield "Otherwise, change the model."
     elif kinds == {"opset"}:
         yield f"Export it again with opset {route.tensorrt.max_opset}, or without that."
     else:
@@ -155,8 +158,13 @@ def _advice(refusals: Sequence[Refusal], graph: Graph, route: Route) -> Iterator
         yield _upgrade(route.tensorrt, newer)
 
 
+def _may_follow_from_a_shape(refusals: Sequence[ParserRefusal], graph: Graph) -> bool:
+    is_dynamic = any(None in spec.shape for spec in graph.inputs)
+    return is_dynamic and all(refusal.detail.endswith(NOT_CONSTANT) for refusal in refusals)
+
+
 def _first_version_that_reads(
-    graph: Graph, refusals: Sequence[Refusal], route: Route
+    graph: Graph, refusals: Sequence[ParserRefusal], route: Route
 ) -> TensorRTCapabilities | None:
     """Found by fitting the graph to later versions, so that the advice works."""
 
@@ -182,5 +190,5 @@ def _upgrade(current: TensorRTCapabilities, newer: TensorRTCapabilities) -> str:
         return advice
     advice += f" On a Jetson, that takes JetPack {jetpack}"
     if boards := boards_left_behind(current, jetpack):
-        advice += f", which does not run on the {' or the '.join(boards)}"
+        advice += f", which is not made for these boards: {', '.join(boards)}"
     return advice + "."

@@ -15,7 +15,7 @@ from onnx import defs, helper, version_converter
 from orchestrator.graph.graph import STANDARD_DOMAINS, Graph, copy_of, set_items
 from orchestrator.graph.operators import ParserSupport
 from orchestrator.graph.reading import ir_version_for
-from orchestrator.graph.refusals import Refusal
+from orchestrator.graph.refusals import NOT_CONSTANT, ParserRefusal
 from orchestrator.graph.scopes import Scope, scopes_of
 from orchestrator.graph.topology import attributes_of
 
@@ -32,7 +32,9 @@ def raise_opset(graph: Graph, opset: int) -> Graph:
     return replace(graph, proto=model)
 
 
-def lower_opset(graph: Graph, opset: int, support: ParserSupport) -> tuple[Graph, list[Refusal]]:
+def lower_opset(
+    graph: Graph, opset: int, support: ParserSupport
+) -> tuple[Graph, list[ParserRefusal]]:
     """The graph at that opset, and the nodes that were left as they are for want of an equal.
 
     An operator that the parser does not import is also left, since only a plugin can read it.
@@ -45,7 +47,7 @@ def lower_opset(graph: Graph, opset: int, support: ParserSupport) -> tuple[Graph
             try:
                 nodes += lowering.lower(deepcopy(node))
             except _CannotLower as reason:
-                refusals.append(Refusal.of("opset", node, str(reason)))
+                refusals.append(ParserRefusal.of("opset", node, str(reason)))
                 nodes.append(node)
         set_items(scope.body.node, nodes)
     for imported in model.opset_import:
@@ -119,7 +121,7 @@ class _Lowering:
             if name not in old.attributes:
                 raise _CannotLower(f"with the input {name}")
             if values is None:
-                raise _CannotLower(f"whose input {name} is not a constant")
+                raise _CannotLower(f"whose input {name} {NOT_CONSTANT}")
             if values:
                 is_list = old.attributes[name].type == defs.OpSchema.AttrType.INTS
                 node.attribute.append(helper.make_attribute(name, values if is_list else values[0]))

@@ -77,12 +77,18 @@ def test_a_nano_is_not_told_to_upgrade_past_its_last_jetpack(case):
     assert blocked.cause == "TensorRT 8.2.1.9 cannot read m, which has GridSample ('y')."
     assert "--plugin-library" in blocked.remedy
     assert "TensorRT 8.5 reads" in blocked.remedy
-    assert "JetPack 5.1, which does not run on the Jetson Nano" in blocked.remedy
+    assert "JetPack 5.1, which is not made for these boards: Jetson Nano" in blocked.remedy
 
 
 def test_an_upgrade_that_every_board_can_make_has_no_caveat(case):
     blocked = refusal(case(f"{IMAGE} {{ y = Round(x) }}"), "8.0.1")
     assert blocked.remedy.endswith("On a Jetson, that takes JetPack 4.6.1.")
+
+
+def test_a_float_range_is_told_to_fix_its_shape_and_that_works(tmp_path):
+    case = next(example for example in EXAMPLES if example.name == "float_range").write(tmp_path)
+    assert "--shape" in refusal(case, "8.2.1").remedy
+    assert replace(case, options={"shape": ["x=4"]}).passes_check(VERSIONS["8.2"])
 
 
 def test_a_model_quantised_for_a_cpu_names_each_operator_once(case):
