@@ -71,7 +71,7 @@ def test_a_nano_gets_a_lower_opset_or_is_blocked_with_no_device(project):
     assert lowered.status == "planned"
     write_onnx(Path("new.onnx"), "(float[2,2] x) => (float[2,2] y) { y = Trilu(x) }", 17)
     outcome = orchestrate("build", "-m", "new.onnx", "-t", "nano", "--dry-run", expect=3)
-    assert "Trilu has no equal at opset 13" in outcome.stderr
+    assert "TensorRT 8.2.1 cannot read new, which has Trilu" in outcome.stderr
 
 
 def test_convert_fits_the_generation_and_never_overwrites_its_source(project):

@@ -137,11 +137,13 @@ def test_onnx_models_build_with_ranges_and_presets():
 
 
 def test_a_failed_build_shows_tensorrts_error_and_stops_no_other():
-    write_onnx(Path("bad.onnx"), "(float[2,2] x) => (float y) { y = Det(x) }")
+    """A vector times a batch of matrices is one of the faults that `check` does not predict."""
+    text = "(float[4] x) => (float[2,1] product) { product = MatMul(x, w) }"
+    write_onnx(Path("bad.onnx"), text, w=(2, 4, 1))
     outcome = orchestrate("build", "-t", "rtx", "-m", "bad.onnx", "-m", "tiny", "--json", expect=1)
     failed, built = outcome.json["builds"]
     assert (failed["status"], failed["engine"], built["status"]) == ("failed", None, "built")
-    assert "Det" in failed["reason"]
+    assert "product" in failed["reason"]
     assert "could not read the ONNX model" in outcome.stderr
     assert sorted(os.listdir("engines/rtx")) == ["tiny.trt", "tiny.trt.json"]
 

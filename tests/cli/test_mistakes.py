@@ -41,7 +41,7 @@ def project(tmp_path, monkeypatch):
         ("check -m tiny --samples frames --json", 2, "cut.jpg is not a readable picture"),
         ("check -m tiny --names empty.names --json", 2, "empty.names is empty"),
         ("check -m tiny --size 2048 --batch 4096 --json", 2, "larger than TensorRT can hold"),
-        ("check -m new.onnx --generation trt7 --json", 3, "Trilu has no equal"),
+        ("check -m new.onnx --generation trt7 --json", 3, "which has Trilu"),
         ("check -m tiny --labels frames --json", 2, "it needs --calib"),
         ("check -m best.pt --json", 2, "best.pt is not a model file"),
         ("check -m relaid --json", 2, "layout does not apply"),

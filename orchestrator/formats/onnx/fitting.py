@@ -17,6 +17,7 @@ from orchestrator.formats.base import Route
 from orchestrator.graph.graph import ONNX_ERRORS, Graph
 from orchestrator.graph.operators import is_in_some_version, parser_versions, support_of
 from orchestrator.graph.passes.expansions import expand_operators
+from orchestrator.graph.passes.folding import fold_constants
 from orchestrator.graph.passes.instance_norm import expand_instance_norm
 from orchestrator.graph.passes.opset import lower_opset, raise_opset
 from orchestrator.graph.passes.resize import resize_by_matrices
@@ -80,19 +81,23 @@ def try_fitting(graph: Graph, route: Route) -> tuple[Graph, list[ParserRefusal]]
 
 def refuse_unknown_operators(graph: Graph, name: str) -> None:
     """With no target and no plugin library, raise `Blocked` for nodes that no TensorRT reads."""
-    graph = _without_functions(graph)
-    functions = {function.name for function in graph.proto.functions}
-    refusals = [
-        ParserRefusal.of("operator", node)
-        for node in nodes_within(graph.proto.graph)
-        if not (is_in_some_version(node.op_type) or node.op_type in functions)
-    ]
-    if refusals:
+    # Folding is slow beside this search, but may remove a node that only has constant inputs.
+    if _unknown_operators(graph) and (refusals := _unknown_operators(fold_constants(graph, name))):
         newest = capabilities_of(parser_versions()[-1])
         raise Blocked(
             f"No TensorRT can read {name}, which has {_describe(refusals)}.",
             " ".join(_advice(refusals, graph, Route("onnx", newest))),
         )
+
+
+def _unknown_operators(graph: Graph) -> list[ParserRefusal]:
+    graph = _without_functions(graph)
+    functions = {function.name for function in graph.proto.functions}
+    return [
+        ParserRefusal.of("operator", node)
+        for node in nodes_within(graph.proto.graph)
+        if not (is_in_some_version(node.op_type) or node.op_type in functions)
+    ]
 
 
 def _nearest_opset(graph: Graph, tensorrt: TensorRTCapabilities) -> int:

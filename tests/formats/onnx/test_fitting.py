@@ -125,6 +125,12 @@ def test_what_some_tensorrt_reads_needs_a_target_to_be_refused(case):
     assert "Trilu" in refusal(trilu, "8.2.1").cause
 
 
+def test_an_operator_that_is_folded_away_needs_no_importer(case):
+    model = case(f"{IMAGE} {{ d = Det(m) y = Mul(x, d) }}", m=(2, 2))
+    refuse_unknown_operators(model.load().reference(), "m")
+    assert model.passes_check(VERSIONS["8.2"])
+
+
 def test_an_operator_in_a_loop_is_found(case):
     text = """(float[3,3] x) => (float[3,3] y) { y = Loop(n, , x) <body = step
         (int64 i, bool go, float[3,3] a) => (bool more, float[3,3] b) {
