@@ -81,6 +81,12 @@ class Trt10:
     def register_stock_plugins(self) -> None:
         self.trt.init_libnvinfer_plugins(self.logger, "")
 
+    def register_library(self, path: str) -> None:
+        """Ask a library for its plugins. Before 8.6, a library must register them itself."""
+        registry = self.trt.get_plugin_registry()
+        if hasattr(registry, "load_library"):
+            registry.load_library(path)
+
     def plugin_names(self) -> List[str]:
         return [creator.name for creator in self.trt.get_plugin_registry().all_creators]
 

@@ -74,6 +74,8 @@ class _Build:
             config.add_optimization_profile(self._profile("min", "opt", "max"))
         if spec.get("dla"):
             adapter.use_dla(self._builder, config, spec["dla"])
+        if spec.get("has_qdq") and not adapter.strongly_typed:
+            adapter.set_flag(config, "INT8")  # With no calibrator, as the graph has the scales.
         if spec["precision"] != "fp32" and not adapter.strongly_typed:
             self._lower_precision()
         if adapter.has_timing_cache:
@@ -130,7 +132,7 @@ class _Build:
         adapter.set_flag(config, "FP16")
         if self._spec["precision"] == "int8":
             adapter.set_flag(config, "INT8")
-            if self._spec.get("calibration"):  # A graph with Q/DQ nodes needs none.
+            if self._spec.get("calibration"):
                 self._calibrate()
         pins = pin_precisions(adapter, self._network, self._spec)
         if pins:

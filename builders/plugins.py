@@ -44,14 +44,22 @@ def compile_library(adapter: Adapter, name: str, gpu: Optional[Gpu]) -> Path:
 
 def load(adapter: Adapter, library: Path) -> None:
     """Load a library for the rest of the process, and check that it registered a plugin."""
+    path = str(library.absolute())
     try:
-        ctypes.CDLL(str(library.absolute()))
+        loaded = ctypes.CDLL(path)
     except OSError as error:
         raise JobError(f"The plugin library {library.name} cannot be loaded: {error}") from None
+    # Most register their plugins as they load. One with this entry point may wait to be asked.
+    if not _is_registered(adapter, library) and hasattr(loaded, "setLoggerFinder"):
+        adapter.register_library(path)
+    if not _is_registered(adapter, library):
+        raise JobError(f"{library.name} registered no plugin with {adapter.title}.")
+
+
+def _is_registered(adapter: Adapter, library: Path) -> bool:
     # Comparing the registry before and after would miss a name that TensorRT ships as well.
     content = library.read_bytes()
-    if not any(name.encode() + b"\0" in content for name in adapter.plugin_names()):
-        raise JobError(f"{library.name} registered no plugin with {adapter.title}.")
+    return any(name.encode() + b"\0" in content for name in adapter.plugin_names())
 
 
 def append_tail(

@@ -75,6 +75,7 @@ class EngineSpec(JobSpec):
     tensorrt: str
     dla: Dla | None
     feeds: Sequence[str]
+    libraries: Sequence[str] = ()
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"measure_latency": bool(self.feeds)}
@@ -95,6 +96,7 @@ class BuildSpec(EngineSpec):
     fp16_tensors: Sequence[str] = ()
     int8_tensors: Sequence[str] = ()
     calibration: CalibrationInput | None = None
+    has_qdq: bool = False
 
     def to_json(self) -> dict[str, Any]:
         keys = super().to_json()
@@ -107,7 +109,6 @@ class BuildSpec(EngineSpec):
 class RunSpec(EngineSpec):
     task: str = "run"
     engine: str
-    libraries: Sequence[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.data.files import DataSource
 from orchestrator.data.inputs import InputChanged, InputFiles
+from orchestrator.data.plugin_libraries import delivered_name, library_role
 from orchestrator.errors import InputError, OrchestrateError
 from orchestrator.events import BuildLog
 from orchestrator.files import copy_and_hash
@@ -48,7 +49,14 @@ class InputCopies:
         if only:
             hashes = {only: hashes[only]} if only in hashes else {}
             sources = {only: sources[only]} if only in sources else {}
-        return options.model_copy(update=self._copy_all(sources, hashes))
+        copies = self._copy_all(sources, hashes)
+        # A library's copy takes the name that it is delivered under.
+        libraries = [
+            copy.replace(copy.with_name(name))
+            for name in map(delivered_name, options.plugin_library)
+            if (copy := copies.pop(library_role(name), None))
+        ]
+        return options.model_copy(update={**copies, "plugin_library": tuple(libraries)})
 
     def build_inputs(
         self, model: Model, route: Route, graph: "Graph | None", store: Path, log: BuildLog

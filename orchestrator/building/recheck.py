@@ -36,7 +36,7 @@ def recheck(
     model, options, renamed = plan.model, plan.options, None
     if plan.route.name == "native":
         renamed = model.native_source(plan.route, scratch).outputs
-    verifier = Verifier(model, plan.strategy.samples, renamed, plan.options.tolerance)
+    verifier = Verifier(model, plan.strategy.samples, renamed, plan.strategy.tolerance)
     inputs = copies.build_inputs(model, plan.route, None, context.store.root, log)
     # An ONNX file's metadata may have changed since, and with it the hash that was recorded.
     hashes = {path: earlier.identity["files"][role] for role, path in model.files.items()}
@@ -47,7 +47,7 @@ def recheck(
     feeds = [*verifier.write_feeds(scratch), *extra_feeds]
     done = run_engine(files, options.dla, feeds, plan.runner, context, scratch)
     context.reporter.stage("verifying")
-    checks = judge_run(done, verifier, options.precision)
+    checks = judge_run(done, verifier, plan.strategy.precision)
     if done.result.loaded and not done.failure:
         outputs = verifier.extra_outputs(done.folder, len(extra_feeds))
         checks |= gate.judge_again(manifest.checks, outputs)

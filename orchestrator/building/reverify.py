@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from orchestrator.building.context import Context, one_target
-from orchestrator.building.copies import InputCopies, input_copies
+from orchestrator.building.copies import input_copies
 from orchestrator.building.jobs import run_engine
 from orchestrator.building.recheck import judge_run
 from orchestrator.capabilities import capabilities_of
@@ -12,6 +12,7 @@ from orchestrator.config.validation import validate
 from orchestrator.data.inputs import InputChanged
 from orchestrator.errors import Blocked, InputError
 from orchestrator.files import copy_and_hash
+from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import find_models
 from orchestrator.options import Options
 from orchestrator.platforms.environment import application_environment, choose_environment
@@ -20,6 +21,7 @@ from orchestrator.remote.runners.base import Runner
 from orchestrator.store.identity import differences, file_digests
 from orchestrator.store.manifest import Manifest
 from orchestrator.strategies import strategy_for
+from orchestrator.strategies.base import Strategy
 from orchestrator.values import Check
 from orchestrator.verification.verifier import Verifier, gpu_checks_not_run
 
@@ -76,10 +78,15 @@ def _run(
     scratch: Path,
 ) -> dict[str, Check]:
     with input_copies(scratch, context.store.digests) as copies:
-        verifier = _verifier_for(manifest, options, samples, copies, context, scratch)
+        verifier: Verifier | str
+        if isinstance(model := _model_of(manifest, options, context), str):
+            strategy, verifier = strategy_for(options), model
+        else:
+            strategy = strategy_for(options, model)
+            verifier = _verifier_for(manifest, copies.of_model(model), strategy, samples, scratch)
         feeds = verifier.write_feeds(scratch) if isinstance(verifier, Verifier) else []
         done = run_engine(files, options.dla, feeds, runner, context, scratch)
-        return judge_run(done, verifier, options.precision)
+        return judge_run(done, verifier, strategy.precision)
 
 
 def _find_runner(
@@ -106,33 +113,29 @@ def _find_runner(
     return runner_for(target, environment)
 
 
-def _verifier_for(
-    manifest: Manifest,
-    options: Options,
-    samples: Path | None,
-    copies: InputCopies,
-    context: Context,
-    scratch: Path,
-) -> Verifier | str:
-    """A verifier, or why there can be none: the model's files must be those of the build."""
+def _model_of(manifest: Manifest, options: Options, context: Context) -> Model | str:
+    """The model, or why there is none: its files must be those of the build."""
     record = manifest.model
     hashes = {role: file.sha256 for role, file in record.files.items()}
     try:
         model_set = find_models(record.source, options, Config(), [Path(f) for f in record.folders])
         for model in model_set.models:
             if file_digests(model, context.store.digests) == hashes:
-                break
-        else:
-            return "the model's files have changed since the build"
+                return model
     except InputChanged:
         raise
     except InputError as error:
         return f"the model cannot be read: {error.cause}"
-    model = copies.of_model(model)
+    return "the model's files have changed since the build"
+
+
+def _verifier_for(
+    manifest: Manifest, model: Model, strategy: Strategy, samples: Path | None, scratch: Path
+) -> Verifier:
     outputs = None
     if manifest.build.route == "native":
-        route = model.route(capabilities_of(manifest.build.tensorrt), options)
+        route = model.route(capabilities_of(manifest.build.tensorrt), strategy.options)
         outputs = model.native_source(route, scratch).outputs
-    if (original := strategy_for(options).samples) and original.is_dir():
+    if (original := strategy.samples) and original.is_dir():
         samples = samples or original
-    return Verifier(model, samples, outputs)
+    return Verifier(model, samples, outputs, strategy.tolerance)

@@ -1,7 +1,7 @@
 """Finding and reading `orchestrate.toml`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -140,10 +140,21 @@ def _read_table(kind: type[SettingT], table: Mapping[str, Any], path: Path, key:
     """Validate a table whose keys may be spelt as flags, and whose paths start at its file."""
     spelt = {name.replace("-", "_"): value for name, value in table.items()}
     setting = validate(kind, spelt, lambda inner: f"{path}: {f'{key}.{inner}'.strip('.')}")
-    paths = {name: resolve_path(path, value) for name, value in setting if isinstance(value, Path)}
+    paths = changed_paths(setting, lambda written: resolve_path(path, written))
     if empty := next((name for name in paths if spelt.get(name) == ""), None):
         raise InputError(f"{path}: {key}.{empty} is empty.", "Give a path, or leave the key out.")
     return setting.model_copy(update=paths)
+
+
+def changed_paths(setting: Setting, change: Callable[[Path], Path]) -> dict[str, Any]:
+    """The fields that hold one path or several, with `change` applied to each path."""
+    changed: dict[str, Any] = {}
+    for name, value in setting:
+        if isinstance(value, Path):
+            changed[name] = change(value)
+        elif isinstance(value, tuple) and value and isinstance(value[0], Path):
+            changed[name] = tuple(map(change, value))
+    return changed
 
 
 def resolve_path(config_path: Path, written: Path | str) -> Path:

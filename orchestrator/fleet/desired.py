@@ -13,6 +13,7 @@ from orchestrator.building.request import BuildRequest
 from orchestrator.config.deploy import Deploy, DeploySettings, ExportKind
 from orchestrator.config.hosts import Host
 from orchestrator.config.load import EVERY_HOST, FILE_NAME, Config
+from orchestrator.data.plugin_libraries import delivered_name
 from orchestrator.errors import Blocked, InputError, suggest
 from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import ModelSet, find_models, overlay
@@ -237,9 +238,23 @@ class DesiredState:
                 f"Two models for {deployment} would both be called {twice}.",
                 "Rename one, or give them different paths.",
             )
+        self._require_distinct_libraries(deployment, models)
         for declared in models:
             variants = self._variants.setdefault((deployment.path, declared.model.name), set())
             variants.add(declared.content)
+
+    def _require_distinct_libraries(
+        self, deployment: Deployment, models: Sequence[DeclaredModel]
+    ) -> None:
+        """A release's engines share one folder, so a name can stand for only one library."""
+        digest, named = self._context.store.digests.of, dict[str, Path]()
+        for library in (p for each in models for p in each.model_set.options.plugin_library):
+            other = named.setdefault(name := delivered_name(library), library)
+            if other != library and digest(other) != digest(library):
+                raise InputError(
+                    f"{other} and {library} differ, but would both be {name} in {deployment}.",
+                    "Rename one, or give both models the same file.",
+                )
 
     def _read(self, deployment: Deployment, name: str) -> list[DeclaredModel]:
         options, export = deployment.models[name], deployment.exports.get(name)

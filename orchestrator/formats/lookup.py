@@ -1,10 +1,11 @@
 """The registry of formats, and finding the models that a `--model` value stands for."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.config.load import Config, resolve_path
+from orchestrator.config.load import Config, changed_paths, resolve_path
 from orchestrator.errors import InputError, suggest
 from orchestrator.formats import caffe, darknet, modnet, onnx, ssd
 from orchestrator.formats.base import Model
@@ -17,6 +18,7 @@ FORMATS = {
 }
 _BY_SUFFIX = {each.suffix: each for each in FORMATS.values() if each.suffix}
 _BY_WEIGHTS_SUFFIX = {each.weights_suffix: each for each in FORMATS.values() if each.weights_suffix}
+_PYTORCH_SUFFIXES = (".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,18 @@ def find_models(
         source, name, root = entry.source, source, config.path.parent
         if _is_path(source):
             source = str(resolve_path(config.path, source))
-    paths = {key: value.absolute() for key, value in options if isinstance(value, Path)}
-    options = options.model_copy(update=paths)
+    options = options.model_copy(update=changed_paths(options, Path.absolute))
     folders = tuple(folder.absolute() for folder in folders or (root, root / "models"))
     if _is_path(source):
         path = Path(source).absolute()
-        return ModelSet((_load(path, options, name),), options, str(path), folders)
-    return ModelSet(tuple(_find(source, folders, options, config)), options, source, folders)
+        models, source = [_load(path, options, name)], str(path)
+    else:
+        models = _find(source, folders, options, config)
+    if options.precision == "int8" and not options.calib and all(m.is_quantised for m in models):
+        # Such a model is INT8 anyway, so both ways of asking get one key and one engine.
+        kept = options.model_fields_set - {"precision"}
+        options = Options.model_construct(**{key: getattr(options, key) for key in kept})
+    return ModelSet(tuple(models), options, source, folders)
 
 
 def overlay(base: Options, top: Options) -> Options:
@@ -61,7 +68,7 @@ def overlay(base: Options, top: Options) -> Options:
 
 def _is_path(source: str) -> bool:
     suffix = Path(source).suffix.lower()
-    return "/" in source or suffix in _BY_SUFFIX or suffix in _BY_WEIGHTS_SUFFIX
+    return "/" in source or suffix in (*_BY_SUFFIX, *_BY_WEIGHTS_SUFFIX, *_PYTORCH_SUFFIXES)
 
 
 def _load(path: Path, options: Options, name: str | None) -> Model:
@@ -71,6 +78,10 @@ def _load(path: Path, options: Options, name: str | None) -> Model:
             f"{path} holds only weights.",
             f"Give --model the {owner.suffix} file, and this one to --weights.",
         )
+    if suffix in _PYTORCH_SUFFIXES:
+        raise InputError(
+            f"{path} is a PyTorch file, which must be exported to ONNX.", _export(path)
+        )
     if suffix not in _BY_SUFFIX:
         raise InputError(
             f"{path} is not a model file that orchestrate reads.",
@@ -79,11 +90,22 @@ def _load(path: Path, options: Options, name: str | None) -> Model:
     return _BY_SUFFIX[suffix].load(path, options, name)
 
 
+def _export(path: Path) -> str:
+    """How to export a PyTorch file. Ultralytics reads only those that end in `.pt`."""
+    by_hand = "load it in PyTorch, and call torch.onnx.export"
+    if path.suffix.lower() != ".pt":
+        return f"To export it, {by_hand}. Then give --model the .onnx file."
+    return (
+        f"For an Ultralytics model, run `yolo export model={shlex.quote(str(path))} format=onnx`. "
+        f"For another, {by_hand}. Then give --model the .onnx file."
+    )
+
+
 def _find(name: str, folders: Sequence[Path], options: Options, config: Config) -> list[Model]:
     for each in FORMATS.values():
         if models := each.find(name, folders, options):
             return models
-    if Path(name).is_file():  # Such as yolov8n.pt, for which the error says what to do.
+    if Path(name).is_file():  # Such as model.tflite, for which the error says what to do.
         return [_load(Path(name), options, None)]
     from orchestrator.formats.zoo import catalog_entry_for
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.capabilities import capabilities_of
+from orchestrator.data.plugin_libraries import require_architecture
 from orchestrator.errors import Blocked
 from orchestrator.formats.base import Format, Model, Route
 from orchestrator.formats.lookup import FORMATS
@@ -12,6 +13,7 @@ from orchestrator.options import Options
 from orchestrator.planning.route import check_options, choose_route
 from orchestrator.platforms.environment import choose_environment
 from orchestrator.platforms.facts import Environment, Target
+from orchestrator.platforms.gpus import architecture_of
 from orchestrator.platforms.hardware import check_hardware, workspace_mib
 from orchestrator.strategies import strategy_for
 from orchestrator.strategies.base import Strategy
@@ -41,7 +43,7 @@ class Plan:
 
     @property
     def strategy(self) -> Strategy:
-        return strategy_for(self.options)
+        return strategy_for(self.options, self.model)
 
     @property
     def runner(self) -> "Runner":
@@ -61,7 +63,7 @@ class Plan:
             "why": self.environment.reason,
             "route": self.route.name,
             "decode": self.route.decode,
-            "precision": self.options.precision,
+            "precision": self.strategy.precision,
             "dla": self.options.dla,
             "workspace_mib": self.workspace_mib,
             "engine_name": self.engine_name,
@@ -74,7 +76,10 @@ def make_plan(model: Model, options: Options, target: Target) -> Plan:
     """Plan one engine, or raise `Blocked`. No option is ever swapped for one that would work."""
     check_options(model, options)
     environment = choose_environment(target, options, FORMATS[model.format].default_generation)
+    if model.is_quantised and environment.has_gpu:
+        _require_int8(model, target)
     warnings = check_hardware(target, environment, options)
+    require_architecture(options.plugin_library, target.facts.architecture, target.name)
     tensorrt = capabilities_of(environment.tensorrt, rtx=environment.generation == "rtx")
     route = choose_route(model, options, tensorrt)
     return Plan(
@@ -89,12 +94,24 @@ def make_plan(model: Model, options: Options, target: Target) -> Plan:
     )
 
 
+def _require_int8(model: Model, target: Target) -> None:
+    """Another --precision, the usual remedy, would not help a model with Q/DQ nodes."""
+    capability = target.facts.compute_capability
+    if capability and not architecture_of(capability).int8:
+        raise Blocked(
+            f"{model.name} has Q/DQ nodes, but {target.name} has no fast INT8.",
+            "Build the float model that it was made from.",
+        )
+
+
 def _engine_name(model: Model, options: Options, route: Route) -> str:
     """The name that existing programs load, with a mark for each way this build differs."""
     usual = _usual_route(model, options, route)
     shows_size = f"-{options.size}." in model.engine.file_name()
+    is_chosen = "precision" in options.model_fields_set
+    precision = options.precision if is_chosen else strategy_for(options, model).precision
     marks = (
-        options.precision != "fp16" and options.precision,
+        precision != "fp16" and precision,
         options.dla is not None and f"dla{options.dla}",
         route.name != usual.name and route.name,
         route.decode != usual.decode and route.decode,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from orchestrator.capabilities import TensorRTCapabilities
+from orchestrator.data.plugin_libraries import check_libraries
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import Model, Route
 from orchestrator.formats.lookup import FORMATS
@@ -22,6 +23,7 @@ def check_options(model: Model, options: Options) -> None:
                 f"whose format is {model.format}.",
                 "Leave it out.",
             )
+    check_libraries(options.plugin_library)
     if strategy_for(options).samples and not model.preprocessing:
         raise InputError(
             f"{model.name} declares no preprocessing, so pictures cannot be fed to it.",
@@ -40,5 +42,16 @@ def choose_route(model: Model, options: Options, tensorrt: TensorRTCapabilities)
             f"{model.name} cannot run wholly on a DLA: its boxes are decoded in FP32, on the GPU.",
             "Leave out --dla-strict. `orchestrate check --dla 0` predicts what else falls back.",
         )
-    strategy_for(options).require_inputs(model, route)
-    return replace(route, for_dla=options.dla is not None, plugin_libraries=options.plugin_library)
+    if options.plugin_library and route.name == "onnx" and not tensorrt.at_least(7, 1):
+        raise Blocked(
+            f"The ONNX parser of {tensorrt} does not look for plugins, as those from 7.1 do.",
+            "Leave out --plugin-library, or use JetPack 4.4 or later.",
+        )
+    strategy = strategy_for(options, model)
+    strategy.require_inputs(model, route)
+    return replace(
+        route,
+        for_dla=options.dla is not None,
+        plugin_libraries=options.plugin_library,
+        warnings=(*route.warnings, *strategy.warnings(model)),
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.files import DataSource
+from orchestrator.data.plugin_libraries import delivered_name, library_role
 from orchestrator.formats.base import Model
 from orchestrator.formats.onnx.hashes import OnnxHashes
 from orchestrator.options import OPTIONS, Options
@@ -99,11 +100,14 @@ def onnx_hashes(model: Model, digests: Digests) -> OnnxHashes | None:
 
 
 def data_sources(options: Options) -> dict[str, DataSource]:
-    """The files other than the model's own that go into its key, by option."""
+    """The files other than the model's own that go into its key, by option or library."""
     sources = strategy_for(options).data_sources()
     for name, key in _keyed(options).items():
-        if key == "content" and (path := getattr(options, name)):
+        if key == "content" and isinstance(path := getattr(options, name), Path):
             sources[name] = DataSource(path)
+    # A library's name counts too, since applications load it by that name.
+    for library in options.plugin_library:
+        sources[library_role(delivered_name(library))] = DataSource(library)
     return sources
 
 
@@ -113,7 +117,7 @@ def data_digests(model: Model, options: Options, digests: Digests) -> dict[str, 
     def compute() -> dict[str, str]:
         sources = data_sources(options)
         for name, source in sources.items():
-            if OPTIONS[name].key == "content":
+            if name not in OPTIONS or OPTIONS[name].key == "content":
                 require_file(source.path)
         return {name: source.digest(digests.of) for name, source in sources.items()}
 
@@ -172,7 +176,8 @@ def differences(old: Identity, new: Identity) -> list[str]:
         for name in {**before, **after}:
             if (was := before.get(name)) == (now := after.get(name)):
                 continue
-            label = _SHOWN_AS.get(name, name.replace("_", " "))
+            # One with a space ends in a file's name.
+            label = _SHOWN_AS.get(name, name if " " in name else name.replace("_", " "))
             if part in ("files", "data") or isinstance(was or now, dict):
                 changes.append(f"{label} {'added' if not was else 'changed' if now else 'removed'}")
             else:

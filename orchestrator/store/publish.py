@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.data.plugin_libraries import library_role
 from orchestrator.errors import BuildFailed, InputError
 from orchestrator.files import (
     TEMPORARY_NAMES,
@@ -146,7 +147,8 @@ def _plugin_to_use(
         for neighbour, found in users.items()
         if neighbour != engine and found.fingerprint == manifest.fingerprint
     }
-    if others and all(_sources(found) == _sources(manifest) for found in others.values()):
+    sources = _sources(plugin, manifest)
+    if others and all(_sources(present, found) == sources for found in others.values()):
         return present
     if force or (users and not others):
         return plugin
@@ -159,7 +161,10 @@ def _plugin_to_use(
     )
 
 
-def _sources(manifest: Manifest) -> dict[str, str]:
+def _sources(plugin: PluginFile, manifest: Manifest) -> dict[str, str]:
+    """What a library was made from. The user's own is known only by its hash."""
+    if library_role(plugin.file) in manifest.identity.get("data", {}):
+        return {plugin.file: plugin.sha256}
     return {k: v for k, v in manifest.build.recipe.items() if k.startswith("plugin ")}
 
 

@@ -13,7 +13,7 @@ from orchestrator.errors import BuildFailed
 from orchestrator.events import BuildLog
 from orchestrator.files import Digest, sha256_of
 from orchestrator.formats.base import Model, Route
-from orchestrator.options import OPTIONS, Options
+from orchestrator.options import OPTIONS, Options, Precision
 from orchestrator.values import Check
 
 if TYPE_CHECKING:
@@ -123,6 +123,18 @@ class Strategy:
     options: Options
     gates: ClassVar[tuple[str, ...]] = ()
     """The checks that it adds, which only a build can run."""
+    why_unused: ClassVar[str] = "without --precision int8"
+    """Ends the warning that one of `unused_options` does nothing."""
+
+    @property
+    def precision(self) -> Precision:
+        """What the engine is labelled and judged as."""
+        return self.options.precision
+
+    @property
+    def tolerance(self) -> float | None:
+        """The accuracy check's limit, where it is not the precision's own."""
+        return self.options.tolerance
 
     @property
     def unused_options(self) -> set[str]:
@@ -136,6 +148,10 @@ class Strategy:
 
     def require_inputs(self, model: Model, route: Route) -> None:
         """Raise if it lacks something that it needs."""
+
+    def warnings(self, model: Model) -> list[str]:
+        """What the plan should tell the user."""
+        return []
 
     def data_sources(self) -> dict[str, DataSource]:
         """The user's data that it reads, by the option that could name each."""

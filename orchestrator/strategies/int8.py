@@ -25,6 +25,11 @@ class Int8Strategy(Strategy):
                 "INT8 needs calibration data.",
                 "Give --calib a folder of 500 or more typical pictures, or a TensorRT cache.",
             )
+        if model.is_quantised and not _has_float_layers(model):
+            raise Blocked(
+                f"{model.name} is already quantised: its Q/DQ nodes have the scales.",
+                "Leave out --calib.",
+            )
         if not options.calib.exists():
             raise InputError(f"{options.calib} does not exist.", "Check the path given to --calib.")
         if not model.preprocessing and (options.calib.is_dir() or samples_of(options)):
@@ -108,3 +113,11 @@ class Int8Strategy(Strategy):
         self.require_inputs(inputs.model, inputs.route)
         with inputs.log.stage("preparing INT8"):
             return Int8Attempts(inputs, self.options)
+
+
+def _has_float_layers(model: Model) -> bool:
+    """Whether calibration has anything left to quantise."""
+    from orchestrator.graph.topology import Topology
+    from orchestrator.quantisation.layers import find_layers
+
+    return bool(find_layers(Topology(model.reference())))

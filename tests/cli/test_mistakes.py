@@ -43,7 +43,7 @@ def project(tmp_path, monkeypatch):
         ("check -m tiny --size 2048 --batch 4096 --json", 2, "larger than TensorRT can hold"),
         ("check -m new.onnx --generation trt7 --json", 3, "Trilu has no equal"),
         ("check -m tiny --labels frames --json", 2, "it needs --calib"),
-        ("check -m best.pt --json", 2, "best.pt is not a model file"),
+        ("check -m best.pt --json", 2, "best.pt is a PyTorch file"),
         ("check -m relaid --json", 2, "layout does not apply"),
         ("fetch yolov4 --from files --json", 2, "not a web address"),
         ("check -m tiny --route native --json", 3, "no native route"),

@@ -10,6 +10,7 @@
 
 import hashlib
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -73,6 +74,19 @@ def install(folder, version, dla_cores=0, pycuda=True, toolkit=False, **settings
 def build_libcuda(folder):
     """Make a libcuda.so.1 on host memory, for LD_LIBRARY_PATH where there is no pycuda."""
     compile_library(HERE / "libcuda.c", "-o", Path(folder) / "libcuda.so.1")
+
+
+def build_plugin_library(path, plugin, *flags):
+    """Compile a library that registers `plugin` with the double when it is loaded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    source = f'const char plugin[] = "registers:{plugin}";'
+    compile_library("-xc", "-", "-o", path, *flags, input=source, text=True)
+    return path
+
+
+def importers_of(version):
+    """The ONNX operators that the double's parser imports in a version such as "8.5.2"."""
+    return runpy.run_path(str(SITE / "tensorrt" / "_importers.py"))["importers_of"](version)
 
 
 def _install_toolkit(double, major):

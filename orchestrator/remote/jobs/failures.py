@@ -83,6 +83,18 @@ RECOGNISED_BY_SYMPTOM = (
         r"|undefined symbol: _ZNK?5nvdla",
     ),
     KnownFailure(
+        "A plugin library does not work with the target's TensorRT.",
+        "Compile it against that TensorRT and CUDA, with `-lnvinfer`. Whatever else it links to "
+        "must be on the target, and in the builder's image unless you pass `--runner native`.",
+        r"The plugin library \S+ cannot be loaded|\.so registered no plugin",
+    ),
+    KnownFailure(
+        "The model has an operator that neither TensorRT nor a loaded plugin supplies.",
+        "Give --plugin-library the library that registers it. The plugin's name must be the node's "
+        "type, and its version the node's `plugin_version`, or 1.",
+        r"Plugin not found, are the plugin name",
+    ),
+    KnownFailure(
         "A library of TensorRT or CUDA cannot be loaded.",
         "On a Jetson, run `sudo apt install nvidia-jetpack`: on JetPack 4, containers get these "
         "libraries through its `nvidia-container-csv-*` packages. Or try the other `--runner`.",

@@ -128,6 +128,8 @@ class _Build:
             raise Refusal("Could not find any implementation for node. Increase the workspace.")
         if self.quantised() and "INT8" not in flags and not within("11"):
             raise Refusal("Int8 precision has been set for a layer, but int8 is not configured.")
+        if self.quantised() and self.on_dla:
+            raise Refusal("DLA does not support explicit quantization.")
         if "FP16" in flags and not within("8") and network._graph.overflows_half():
             raise Refusal("Misc Error in operator(): 1 (Weights are outside of fp16 range.)")
         for tensor in network._inputs:
@@ -189,6 +191,7 @@ class _Build:
         ]
         graph.expose(tensor._key for tensor in network._outputs if tensor._key in graph.dtypes)
         plugins = [step[0] for step in tail if step[0] != "Concat"]
+        plugins += sorted(network._node_plugins)
         if "InstanceNormalization" in graph.operators and not within("10"):
             plugins.append(_plugins.INSTANCE_NORM)
         detailed = str(self.setting("profiling_verbosity")) == "ProfilingVerbosity.DETAILED"

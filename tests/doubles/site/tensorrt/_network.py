@@ -59,6 +59,7 @@ class INetworkDefinition(Strict):
         self._implicit_batch = implicit_batch
         self._layers, self._inputs, self._outputs, self._tail = [], [], [], []
         self._graph = self._parser = None
+        self._node_plugins = set()
 
     def get_layer(self, index):
         return self._layers[index]

@@ -12,17 +12,6 @@ from ._strict import Refusal, Strict, expect, only, within
 __all__ = ["CaffeParser", "IBlobNameToTensor", "OnnxParser", "ParserError", "UffParser"]
 
 MAX_OPSETS = {"5": 9, "6": 10, "7": 11, "7.2": 13, "8.4.1": 17, "10": 20, "11": 22}
-OPERATORS_SINCE = {
-    "Resize": "6",
-    "PRelu": "6",
-    "Expand": "7",
-    "Where": "7",
-    "Equal": "7",
-    "QuantizeLinear": "7",
-    "NonMaxSuppression": "8",
-    "NonZero": "8.5",
-    "Mish": "10",
-}
 # These become two layers, of which only the second has the node's output.
 TWO_LAYERS = {"Softmax", "ArgMax", "Gemm", "MatMul", "Clip", "InstanceNormalization"}
 OWN_THEIR_WEIGHTS = {"Conv", "ConvTranspose", "BatchNormalization", "Reshape", "Resize", "Slice"}
@@ -34,14 +23,12 @@ def data_type(numpy_name):
     return DataType.__members__.get(name, DataType.INT32)
 
 
-def _fill(network, model, parser):
-    """Add the model's layers. Returns its tensors by name."""
+def _fill(network, graph, parser):
+    """Add the graph's layers. Returns its tensors by name."""
     import numpy as np
     from onnx.helper import get_attribute_value
 
-    from ._graph import Graph
-
-    graph = network._graph = Graph(model)
+    network._graph = graph
     network._parser = weakref.ref(parser)
     shapes, skip = dict(graph.shapes), int(network._implicit_batch)
     if all(-1 not in shapes[name][skip:] for name in graph.inputs):
@@ -65,13 +52,8 @@ def _fill(network, model, parser):
 
     tensors = {name: tensor(name) for name in graph.inputs}
     network._inputs = list(tensors.values())
-    for index, node in enumerate(model.graph.node):
+    for node in graph.model.graph.node:
         operator = node.op_type
-        # A twin only supplies the numbers, so it may use any operator.
-        if isinstance(parser, OnnxParser) and not within(OPERATORS_SINCE.get(operator, "0")):
-            raise Refusal(f"No importer registered for op: {operator}", index)
-        if operator.endswith("_TRT"):
-            raise Refusal(f"The tensorrt double cannot compute the plugin {operator}.", index)
         if operator == "Constant":
             continue
         inputs = [
@@ -128,12 +110,27 @@ class OnnxParser(Strict):
 
     def _parse(self, content, path=None):
         try:
-            tensors = _fill(self._network, self._read(content, path), self)
+            tensors = _fill(self._network, self._import(self._read(content, path)), self)
         except Refusal as refusal:
             self._errors.append(ParserError(*refusal.args))
             return False
         self._network._outputs = [tensors[name] for name in self._network._graph.outputs]
         return True
+
+    def _import(self, model):
+        import numpy as np
+
+        from . import _nodes
+        from ._graph import Graph
+
+        self._network._node_plugins = _nodes.import_plugins(model)
+        is_misread = _nodes.ignore_shape_bounds(model)
+        graph = Graph(model)
+        _nodes.check_limits(graph)
+        if is_misread and all(-1 not in graph.shapes[name] for name in graph.inputs):
+            # With fixed shapes, the parser already fails at a node that the extra axes break.
+            graph.run({name: np.zeros(graph.shapes[name]) for name in graph.inputs})
+        return graph
 
     def _read(self, content, path):
         import onnx
@@ -163,7 +160,10 @@ class OnnxParser(Strict):
 
 
 def _fill_from_twin(network, file, parser):
+    """A twin only supplies the numbers, so it may use any operator."""
     import onnx
+
+    from ._graph import Graph
 
     if not network._implicit_batch or not os.path.isfile(expect(file, str)):
         return None
@@ -171,7 +171,7 @@ def _fill_from_twin(network, file, parser):
     for name in (digest, "any"):
         twin = _settings.FOLDER / "twins" / (name + ".onnx")
         if twin.exists():
-            tensors = _fill(network, onnx.load(str(twin)), parser)
+            tensors = _fill(network, Graph(onnx.load(str(twin))), parser)
             for tensor in tensors.values():
                 tensor.shape += (1,) * (3 - len(tensor.shape))
             return tensors

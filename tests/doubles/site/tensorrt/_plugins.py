@@ -34,11 +34,15 @@ def init_libnvinfer_plugins(logger, namespace):
 
 
 def registered():
-    """The stock plugins, and those of the loaded libraries that the nvcc double made."""
+    return _stock + from_libraries()
+
+
+def from_libraries():
+    """The plugins of the loaded libraries, each of which holds the string `registers:NAME`."""
     paths = set(re.findall(r"/.*/lib\w+\.so$", Path("/proc/self/maps").read_text(), re.MULTILINE))
     small = [Path(path) for path in paths if Path(path).stat().st_size < 100000]
-    matches = [re.search(rb"registers:(\w+)\0$", path.read_bytes()) for path in small]
-    return _stock + [match.group(1).decode() for match in matches if match]
+    matches = [re.search(rb"registers:(\w+)\0", path.read_bytes()) for path in small]
+    return [match.group(1).decode() for match in matches if match]
 
 
 def get_plugin_registry():
