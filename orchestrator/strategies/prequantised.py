@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from orchestrator.quantisation.qdq_forms import QdqForms
 
 TOLERANCE = 0.4
-"""Twice the error that FP16 between Q/DQ nodes gave a trained YOLO: one flipped step spreads."""
+"""One value that rounds to the next step changes many later ones. Rounding each QuantizeLinear's
+input to FP16 gave trained YOLOs errors of up to 0.19, and this is twice that."""
 
 _QUANTISE_AGAIN = (
     "Quantise the float model again, symmetrically and in INT8. In onnxruntime's quantize_static, "

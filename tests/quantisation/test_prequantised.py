@@ -1,5 +1,6 @@
 """A model that comes with Q/DQ nodes builds as INT8, with no calibration."""
 
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -10,6 +11,7 @@ from onnxruntime.quantization import QuantType
 
 import orchestrator
 from orchestrator.files import sha256_of
+from orchestrator.heads.tensors import TOLERANCES
 from orchestrator.verification.verifier import Verifier
 from tests.building.conftest import board, project  # noqa: F401
 from tests.support.data import DATA, needs_data
@@ -48,10 +50,18 @@ def test_it_builds_with_the_int8_flag_and_no_calibrator(board):  # noqa: F811
     assert (job["flags"], "calibration_batches" in job) == (["FP16", "INT8"], False)
     assert result.engine.name == "q-int8.engine"
     assert result.plan.summary()["precision"] == result.manifest.build.precision == "int8"
-    assert result.manifest.checks["accuracy"].status == "passed"
+    accuracy = result.manifest.checks["accuracy"]
+    assert (accuracy.status, accuracy.figures["tolerance"]) == ("passed", 0.4)
 
     asked = build("gate", precision="int8")
     assert (asked.status, asked.engine, asked.plan.warnings) == ("cached", result.engine, ())
+
+
+@slow
+def test_an_error_that_calibrated_int8_may_have_fails(board):  # noqa: F811
+    board.double.set(wrong_outputs=0.28)
+    error = re.search(r"RMS error of (\S+), over 0.4", build("gate").reason)
+    assert 0.4 < float(error[1]) < TOLERANCES["int8"].error
 
 
 @slow
