@@ -7,6 +7,7 @@ from pathlib import Path
 from orchestrator.building.context import Context
 from orchestrator.building.copies import InputCopies
 from orchestrator.building.jobs import JobResult, run_engine
+from orchestrator.building.pinning import advice_for_reused
 from orchestrator.events import BuildLog
 from orchestrator.options import Precision
 from orchestrator.planning.plan import Plan
@@ -51,7 +52,8 @@ def recheck(
     if done.result.loaded and not done.failure:
         outputs = verifier.extra_outputs(done.folder, len(extra_feeds))
         checks |= gate.judge_again(manifest.checks, outputs)
-    require_passed(checks, options.precision)
+    advice = None if done.failure else advice_for_reused(checks, plan, earlier, verifier)
+    require_passed(checks, options.precision, advice)
     log.warn(*accuracy_warnings(checks))
 
     assert manifest.reused

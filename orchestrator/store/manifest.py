@@ -93,6 +93,9 @@ class BuildRecord(Record):
     route: str
     decode: str | None = None
     precision: str
+    fp32_layers: dict[str, tuple[str, ...]] = Field(
+        {}, description="The layers pinned in FP32, by reason. A box decode is not listed."
+    )
     dla_core: int | None = None
     workspace_mib: int
     image: ImageRecord | None = None

@@ -70,7 +70,7 @@ def test_every_command_in_the_manual_and_in_help_exists_with_its_flags():
         assert name or any(known.startswith(f"{line} ") for known in COMMANDS), line
         if name:
             known = {flag for p in COMMANDS[name].params for flag in (*p.opts, *p.secondary_opts)}
-            assert set(re.findall(r" (--[a-z-]+)", line)) <= known, line
+            assert set(re.findall(r" (--[a-z0-9-]+)", line)) <= known, line
 
 
 @pytest.fixture
