@@ -77,6 +77,7 @@ class _EngineBuild:
         built, accepted = self._build()
         with self._rejecting_on_failure():
             files = _delivered_files(built, self._plan.route.plugins)
+        files += self._plan.options.plugin_library
         checks = self._verify(built, files) | accepted.checks
 
         self._context.reporter.stage("storing")
@@ -102,7 +103,7 @@ class _EngineBuild:
             if plan.environment.has_gpu:
                 renamed = self._native.outputs if self._native else None
                 self._verifier = Verifier(
-                    plan.model, plan.strategy.samples, renamed, plan.options.tolerance
+                    plan.model, plan.strategy.samples, renamed, plan.strategy.tolerance
                 )
         return model_record(request.model_set, request.plan.model, names, self._store.digests)
 
@@ -130,12 +131,13 @@ class _EngineBuild:
         converted = self._convert(attempt.graph)
         caches, fingerprint = self._store.timing_caches, plan.environment.fingerprint
         timing_files = caches.copy_to(fingerprint, self._scratch)
+        others = (*timing_files, *feeds, *plan.options.plugin_library)
         job = Job(
             # With the recipe, so that a job from another version is not taken for this one's.
             id=f"build-{digest_of([request.key, request.recipe, attempt.id])[:16]}",
-            title=f"{plan.model.name} ({plan.options.precision}) for {plan.target.name}",
+            title=f"{plan.model.name} ({plan.strategy.precision}) for {plan.target.name}",
             spec=attempt.spec(_build_spec(plan, converted, feeds, timing_files)),
-            inputs=converted.files | attempt.inputs | {p.name: p for p in (*timing_files, *feeds)},
+            inputs=converted.files | attempt.inputs | {p.name: p for p in others},
             ticket={"collect_with": self._context.collect_with},
         )
         # The host computes the reference's outputs while the target builds.
@@ -163,10 +165,11 @@ class _EngineBuild:
 
     def _verify(self, built: JobResult, files: list[Path]) -> dict[str, Check]:
         options, verifier = self._plan.options, self._verifier
+        precision = self._plan.strategy.precision
         with self._log.stage("verifying"):
             with self._rejecting_on_failure():
                 if verifier:
-                    checks = verifier.judge(built.folder, built.result, options.precision)
+                    checks = verifier.judge(built.folder, built.result, precision)
                 else:
                     checks = gpu_checks_not_run("it was built with no GPU")
                 checks["dla_placement"] = check_placement(built.result, self._graph, options.dla)
@@ -215,7 +218,7 @@ class _EngineBuild:
                 tensorrt=result.tensorrt or plan.environment.tensorrt,
                 route=plan.route.name,
                 decode=plan.route.decode,
-                precision=plan.options.precision,
+                precision=plan.strategy.precision,
                 fp32_layers=self._fp32_layers,
                 dla_core=plan.options.dla,
                 workspace_mib=plan.workspace_mib,
@@ -265,6 +268,7 @@ def _build_spec(
         workspace_mib=plan.workspace_mib,
         dla=None if options.dla is None else {"core": options.dla, "strict": options.dla_strict},
         plugins=plan.route.plugins,
+        libraries=[f"in/{path.name}" for path in options.plugin_library],
         timing_caches=[f"in/{path.name}" for path in timing_caches],
         feeds=[f"in/{path.name}" for path in feeds],
     )

@@ -62,9 +62,10 @@ def build_matrix(
     model_sets = [
         find_models(model, options, context.config, folders) for model in dict.fromkeys(models)
     ]
+    strategies = [strategy_for(each.options, each.models[0]) for each in model_sets]
     for name in sorted(options.model_fields_set):
-        if all(name in strategy_for(each.options).unused_options for each in model_sets):
-            context.reporter.warn(f"{flag_of(name)} does nothing without --precision int8.")
+        if strategies and all(name in strategy.unused_options for strategy in strategies):
+            context.reporter.warn(f"{flag_of(name)} does nothing {strategies[0].why_unused}.")
     planned = [
         plan_group(model_set, target, out.absolute(), context)
         for model_set in model_sets

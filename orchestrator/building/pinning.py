@@ -93,7 +93,7 @@ def advice_for(
     verifier: Verifier,
 ) -> str | None:
     """What to try, if an FP16 engine failed by its values. `built` is the graph that was sent."""
-    if not _failed_by_rounding(checks, options):
+    if model.is_quantised or not _failed_by_rounding(checks, options):
         return None
     if not built:
         return f"Try --route onnx, which pins the layers that need FP32. {_TOLERANCE_ADVICE}"

@@ -53,6 +53,8 @@ class Comparison:
     """Outputs whose rows the same TopK or NMS selects, such as boxes, scores and labels."""
     tolerance: float | None = None
     """The user's limit, in place of the precision's."""
+    is_prequantised: bool = False
+    """Whether the reference has Q/DQ nodes of its own. No INT8 gate then follows."""
 
 
 class Head:

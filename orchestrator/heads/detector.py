@@ -27,8 +27,9 @@ from orchestrator.heads.tensors import SMALLEST_DETECTOR_SCALE, TOLERANCES, mism
 from orchestrator.options import Precision, Size
 from orchestrator.values import Check
 
-SCORE_TOLERANCES: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.03, "int8": 0.1}
-UNMATCHED_SHARE = 0.05
+# INT8's are for an engine against its own Q/DQ graph, in which one flipped step spreads.
+SCORE_TOLERANCES: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.03, "int8": 0.15}
+UNMATCHED_SHARES: dict[Precision, float] = {"fp32": 0.05, "fp16": 0.05, "int8": 0.2}
 LOWEST_SCORE = 0.01
 MAX_SCORED_DETECTIONS = 100
 DOUBTFUL_SCORE = 0.15
@@ -97,7 +98,7 @@ class DetectorHead(Head, ABC):
             return super().compare(run)
         if problem := next(filter(None, map(mismatch, run.expected, run.actual)), None):
             return Check.judged(problem)
-        if run.precision == "int8":
+        if run.precision == "int8" and not run.is_prequantised:
             return Check.not_run("the INT8 gate judges its detections")
         rows = self.compare_detections(run, samples_only=False)
         if rows.status == "not_run":
@@ -133,7 +134,7 @@ class DetectorHead(Head, ABC):
             gaps += self._score_gaps(got, self.candidates(want, size), LOWEST_SCORE)
         unmatched = sum(not gap <= tolerance for gap in gaps)
         failure = None
-        if unmatched > UNMATCHED_SHARE * len(gaps):
+        if unmatched > UNMATCHED_SHARES[precision] * len(gaps):
             also = f" and {self.similarity_of}" if self.similarity_of else ""
             failure = (
                 f"{unmatched} of the {len(gaps)} detections of engine and reference have no match "

@@ -136,7 +136,7 @@ class Verifier:
         return bool(failed.figures.get("error", math.inf) <= ROUNDING_MARGIN * simulated)
 
     def check_detections(self, actual: Sequence[Tensors], precision: Precision) -> Check:
-        if precision == "int8":
+        if precision == "int8" and not self._model.is_quantised:
             return Check.not_run("the INT8 gate judges them")
         if not isinstance(head := self._model.head, DetectorHead):
             return Check.not_run("the model declares no detector's output layout")
@@ -169,6 +169,7 @@ class Verifier:
                 if reordered.intersection(group)
             ],
             tolerance=self._tolerance,
+            is_prequantised=self._model.is_quantised,
         )
         return check(run)
 
