@@ -76,6 +76,7 @@ class EngineSpec(JobSpec):
     tensorrt: str
     dla: Dla | None
     feeds: Sequence[str]
+    libraries: Sequence[str] = ()
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"measure_latency": bool(self.feeds)}
@@ -96,6 +97,7 @@ class BuildSpec(EngineSpec):
     fp16_tensors: Sequence[str] = ()
     int8_tensors: Sequence[str] = ()
     calibration: CalibrationInput | None = None
+    has_qdq: bool = False
 
     def to_json(self) -> dict[str, Any]:
         keys = super().to_json()
@@ -108,7 +110,6 @@ class BuildSpec(EngineSpec):
 class RunSpec(EngineSpec):
     task: str = "run"
     engine: str
-    libraries: Sequence[str]
 
 
 @dataclass(frozen=True, kw_only=True)
