@@ -17,6 +17,7 @@ from orchestrator.errors import InputError, OrchestrateError
 from orchestrator.events import BuildLog
 from orchestrator.formats.base import Model
 from orchestrator.formats.lookup import FORMATS, find_models
+from orchestrator.formats.onnx.fitting import refuse_unknown_operators
 from orchestrator.options import Options
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.route import check_options, choose_route
@@ -80,6 +81,8 @@ class _Inspection:
     def _inspect(self, model: Model, options: Options, report: dict[str, Any]) -> None:
         report |= _report(model, options) | {"plans": {}, "blocked": {}}
         if not self._targets:
+            if not options.plugin_library:
+                refuse_unknown_operators(model.reference(), model.name)
             _try_generation(model, options)
             asked_layers(model, options, model.reference())
         plans = []

@@ -18,6 +18,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_model(tmp_path)
     write_onnx(tmp_path / "new.onnx", "(float[4,4] x) => (float[4,4] y) { y = Trilu(x) }", 17)
+    write_onnx(tmp_path / "own.onnx", "(float[4] x) => (float[4] y) { y = house.Warp(x) }")
     (tmp_path / "frames").mkdir()
     (tmp_path / "frames" / "cut.jpg").write_bytes(b"\xff\xd8\xff\xe0\0")
     (tmp_path / "empty.names").touch()
@@ -42,6 +43,7 @@ def project(tmp_path, monkeypatch):
         ("check -m tiny --names empty.names --json", 2, "empty.names is empty"),
         ("check -m tiny --size 2048 --batch 4096 --json", 2, "larger than TensorRT can hold"),
         ("check -m new.onnx --generation trt7 --json", 3, "which has Trilu"),
+        ("check -m own.onnx --json", 3, "No TensorRT can read own, which has Warp"),
         ("check -m tiny --labels frames --json", 2, "it needs --calib"),
         ("check -m best.pt --json", 2, "best.pt is a PyTorch file"),
         ("check -m relaid --json", 2, "layout does not apply"),
