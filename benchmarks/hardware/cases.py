@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnxruntime.quantization import QuantType
 
 from benchmarks.hardware.bench import Bench, NotRun, Wrong, expect
+from orchestrator.data.files import list_images
 from orchestrator.data.npz import read_outputs
 from orchestrator.formats.darknet.model import load
+from orchestrator.formats.onnx.model import load as load_onnx
 from orchestrator.heads import head_for
 from orchestrator.options import Options, Size
 from orchestrator.verification.verifier import Verifier
@@ -22,6 +25,7 @@ from tests.support.darknet import write_region, write_weights
 from tests.support.data import DATA, ROOT
 from tests.support.detectors import write_detector
 from tests.support.modnet import write_modnet
+from tests.support.quantised import quantise
 
 Figures = dict[str, Any]
 SHAPES = ROOT / "examples" / "shapes" / "shapes.cfg"
@@ -167,6 +171,20 @@ def onnx_case(bench: Bench, name: str, *flags: object) -> Figures:
     return checked(bench, data(f"onnx-cases/{name}.onnx"), *flags)
 
 
+def quantised_detector(bench: Bench) -> Figures:
+    """The shapes detector, as onnxruntime's quantiser leaves it."""
+    source = write_detector(bench.folder("quantised") / "float.onnx", "yolov8")
+    model = load_onnx(source, Options())
+    feeds = list(model.batcher(model.reference()).batches(list_images(bench.shapes(32, seed=1))))
+    settings = {"extra_options": {"ActivationSymmetric": True}, "op_types_to_quantize": ["Conv"]}
+    path = quantise(
+        source, source.with_stem("quantised"), feeds, activation_type=QuantType.QInt8, **settings
+    )
+    [built] = bench.build(path, "--samples", bench.shapes(16, seed=3))
+    expect(built.manifest.build.precision == "int8", "it is not labelled INT8")
+    return built.figures("accuracy", "detections")
+
+
 def size_input(bench: Bench, *flags: object) -> Figures:
     """The shapes detector as RT-DETR's exporter would write it."""
     model = write_detector(bench.folder("size-input") / "size-input.onnx", "detr_decoded")
@@ -230,6 +248,7 @@ CASES: dict[str, Callable[[Bench], Figures]] = {
     "googlenet-native": _with(googlenet, "--route", "native"),
     "googlenet-onnx": _with(googlenet, "--route", "onnx"),
     "already-quantised": _with(onnx_case, "already_quantised"),
+    "quantised-detector": quantised_detector,
     "layernorm-overflow": _with(onnx_case, "layernorm_overflow"),
     "raw-pixels": _with(onnx_case, "raw_pixels"),
     "size-input": size_input,

@@ -21,8 +21,7 @@ class QdqForms:
     weights_only: bool
     asymmetric: list[str]
     unsigned: list[str]
-    stored: dict[int, list[str]]
-    """The nodes that read a constant, by its ONNX type."""
+    unsigned_weights: list[str]
 
     @classmethod
     def of(cls, graph: Graph) -> "QdqForms":
@@ -30,7 +29,7 @@ class QdqForms:
         nodes = [node for node in topology.nodes if node.op_type in _QDQ]
         constants = {tensor.name: tensor for tensor in graph.proto.graph.initializer}
         types: dict[str, int] = {name: tensor.data_type for name, tensor in constants.items()}
-        asymmetric, unsigned, stored = [], [], dict[int, list[str]]()
+        asymmetric, unsigned, unsigned_weights = [], [], []
         for node in nodes:
             zero_point = constants.get(_zero_point(node))
             if zero_point and numpy_helper.to_array(zero_point).any():
@@ -39,8 +38,8 @@ class QdqForms:
                 types[node.output[0]] = _quantised_type(node, types)
                 if types[node.output[0]] == TensorProto.UINT8:
                     unsigned.append(label_of(node))
-            elif node.input[0] in constants:
-                stored.setdefault(types[node.input[0]], []).append(label_of(node))
+            elif node.input[0] in constants and types[node.input[0]] == TensorProto.UINT8:
+                unsigned_weights.append(label_of(node))
         integers = (node.output[0] if node.op_type == _QDQ[0] else node.input[0] for node in nodes)
         found = {types.get(name, TensorProto.INT8) for name in integers}
         return cls(
@@ -48,19 +47,17 @@ class QdqForms:
             weights_only=not any(node.input[0] in topology.activations for node in nodes),
             asymmetric=asymmetric,
             unsigned=unsigned,
-            stored=stored,
+            unsigned_weights=unsigned_weights,
         )
 
     def refused_by(self, tensorrt: TensorRTCapabilities) -> list[str]:
         """Each form that it refuses, with the first nodes that have it."""
         refused = {
             "a zero point other than 0": self.asymmetric,
-            "weights stored as UINT8": self.stored.get(TensorProto.UINT8),
-            "a bias stored as INT32": self.stored.get(TensorProto.INT32),
+            "weights stored as UINT8": self.unsigned_weights,
         }
         if not tensorrt.at_least(10):
             refused["UINT8 activations"] = self.unsigned
-            refused["weights stored as INT8"] = self.stored.get(TensorProto.INT8)
         return [f"{form} ({first_few(names)})" for form, names in refused.items() if names]
 
 

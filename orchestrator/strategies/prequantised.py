@@ -23,9 +23,8 @@ input to FP16 gave trained YOLOs errors of up to 0.19, and this is twice that.""
 
 _QUANTISE_AGAIN = (
     "Quantise the float model again, symmetrically and in INT8. In onnxruntime's quantize_static, "
-    "pass activation_type=QuantType.QInt8 and extra_options={'ActivationSymmetric': True, "
-    "'AddQDQPairToWeight': True, 'QuantizeBias': False}. Or build the float model with "
-    "--precision int8 --calib DIR."
+    "pass activation_type=QuantType.QInt8 and extra_options={'ActivationSymmetric': True}. "
+    "Or build the float model with --precision int8 --calib DIR."
 )
 
 

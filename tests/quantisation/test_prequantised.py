@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnxruntime.quantization import QuantType
 
 import orchestrator
@@ -20,14 +21,7 @@ from tests.support.quantised import quantise, write_quantised
 from tests.support.requirements import require_rtx, slow
 from tests.support.shapes import shapes_model, shapes_pictures
 
-ADVISED = {
-    "activation_type": QuantType.QInt8,
-    "extra_options": {
-        "ActivationSymmetric": True,
-        "AddQDQPairToWeight": True,
-        "QuantizeBias": False,
-    },
-}
+ADVISED = {"activation_type": QuantType.QInt8, "extra_options": {"ActivationSymmetric": True}}
 
 
 @pytest.fixture(autouse=True)
@@ -140,10 +134,22 @@ def test_onnxruntimes_defaults_are_blocked_and_the_advice_mends_them():
     source = write_onnx(Path("float.onnx"), graph, w=(4, 3, 1, 1), b=(4,))
     feeds = [{"x": np.random.default_rng(0).random((1, 3, 8, 8), np.float32)}]
     error = plan("xavier-nx", quantise(source, "q.onnx", feeds)).error
-    for form in ("a zero point other than 0", "a bias stored as INT32", "weights stored as INT8"):
-        assert form in error.cause
+    assert "a zero point other than 0" in error.cause
     assert str(ADVISED["extra_options"]) in error.remedy
-    assert plan("xavier-nx", quantise(source, "q.onnx", feeds, **ADVISED)).status == "planned"
+
+    advised = quantise(source, "q.onnx", feeds, **ADVISED)
+    [sent] = orchestrator.convert(advised, "sent.onnx", target="xavier-nx")
+    kernels = [t for t in onnx.load(sent).graph.initializer if len(t.dims) == 4]
+    assert [tensor.data_type for tensor in kernels] == [onnx.TensorProto.FLOAT]
+    before, after = (
+        ReferenceEvaluator(for_reference(p)).run(None, feeds[0])[0] for p in (advised, sent)
+    )
+    assert after == pytest.approx(before, abs=1e-6)
+
+
+def for_reference(path):
+    """onnx's evaluator has Q/DQ only from opset 19."""
+    return onnx.version_converter.convert_version(onnx.load(path), 19)
 
 
 def test_uint8_is_blocked_before_10_and_draws_a_warning_after(model):

@@ -19,6 +19,7 @@ from orchestrator.graph.operators import is_in_some_version, parser_versions, su
 from orchestrator.graph.passes.expansions import expand_operators
 from orchestrator.graph.passes.folding import fold_constants
 from orchestrator.graph.passes.instance_norm import expand_instance_norm
+from orchestrator.graph.passes.int8_weights import requantise_int8_weights
 from orchestrator.graph.passes.opset import lower_opset, raise_opset
 from orchestrator.graph.passes.resize import resize_by_matrices
 from orchestrator.graph.passes.spelling import respell
@@ -74,7 +75,7 @@ def try_fitting(graph: Graph, route: Route) -> tuple[Graph, list[ParserRefusal]]
     if tensorrt.at_least(7) and not tensorrt.at_least(7, 1):
         graph = resize_by_matrices(graph)
     if not tensorrt.at_least(10):
-        graph = expand_instance_norm(graph)
+        graph = requantise_int8_weights(expand_instance_norm(graph))
     refusals += find_refusals(graph, support)
     return graph, [r for r in refusals if not _may_be_supplied(r, graph, route)]
 
