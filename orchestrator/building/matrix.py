@@ -174,8 +174,8 @@ class _GroupBuilder:
         if found.error:
             return BuildResult.stopped_by(found.error, plan)
         assert found.entry
-        self._entries[key] = replace(
-            found.entry, manifest=request.with_metadata(found.entry.manifest)
+        self._entries[key] = context.store.amend(
+            found.entry, request.completed(found.entry.manifest)
         )
         if found.source == "store":
             notes = (found.reason, request.recipe_note(found.entry.manifest))

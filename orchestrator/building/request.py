@@ -11,7 +11,7 @@ from orchestrator.planning.plan import Plan
 from orchestrator.store.digests import Digests
 from orchestrator.store.identity import Identity, file_digests, identify, onnx_hashes
 from orchestrator.store.manifest import Manifest, ModelRecord, SourceFile
-from orchestrator.values import digest_of
+from orchestrator.values import Check, digest_of
 from orchestrator.version import __version__
 
 
@@ -39,11 +39,18 @@ class BuildRequest:
         }
         return {"converter": __version__, **plugins, **self.plan.environment.recipe}
 
-    def with_metadata(self, manifest: Manifest) -> Manifest:
-        """A stored manifest, completed with what an earlier version did not read from the file."""
+    def completed(self, manifest: Manifest) -> Manifest:
+        """A stored manifest, with what an earlier version did not read from the model's file."""
         model, record = self.plan.model, manifest.model
+        build = manifest.build.model_copy(update={"precision": self.plan.strategy.precision})
         if not model.notes or not model.head.agrees_with(record.layout):
-            return manifest
+            return manifest.model_copy(update={"build": build})
+        checks = manifest.checks
+        if model.head.is_detector and not record.layout:
+            reason = (
+                "its layout was not read when it was built; `engines verify --samples` checks them"
+            )
+            checks = checks | {"detections": Check.not_run(reason)}
         preprocessing = model.preprocessing and model.preprocessing.model_dump(mode="json")
         facts = {
             "layout": model.layout,
@@ -53,7 +60,8 @@ class BuildRequest:
             "keypoints": model.head.keypoints,
             "constants": model.constant_values(),
         }
-        return manifest.model_copy(update={"model": record.model_copy(update=facts)})
+        record = ModelRecord.model_validate(record.model_dump() | facts)
+        return manifest.model_copy(update={"model": record, "build": build, "checks": checks})
 
     def recipe_note(self, manifest: Manifest) -> str | None:
         """Say so if a stored engine was made with another recipe than today's."""

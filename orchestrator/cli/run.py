@@ -54,7 +54,7 @@ def run(
 
 
 def _describe(document: dict[str, Any]) -> Iterator[str]:
-    yield from (f"{note[0].upper()}{note[1:]}." for note in document["notes"])
+    yield from (f"model: {note}" for note in document["notes"])
     for image in document["images"]:
         drawn = f", drawn into {image['drawing']}" if "drawing" in image else ""
         rows = image.get("detections", image.get("top_classes", []))

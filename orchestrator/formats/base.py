@@ -92,6 +92,8 @@ class EngineFileName:
 
     stem: str
     ending: str = ".engine"
+    precision: str | None = None
+    """The one that was asked for, if the options no longer say it."""
 
     def file_name(self, variant: str = "") -> str:
         return f"{self.stem}-{variant}{self.ending}" if variant else self.stem + self.ending

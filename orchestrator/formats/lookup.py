@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.config.load import Config, changed_paths, resolve_path
@@ -57,6 +57,7 @@ def find_models(
         # Such a model is INT8 anyway, so both ways of asking get one key and one engine.
         kept = options.model_fields_set - {"precision"}
         options = Options.model_construct(**{key: getattr(options, key) for key in kept})
+        models = [replace(m, engine=replace(m.engine, precision="int8")) for m in models]
     return ModelSet(tuple(models), options, source, folders)
 
 

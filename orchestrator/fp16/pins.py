@@ -9,9 +9,7 @@ from orchestrator.fp16.integers import layers_carrying_integers
 from orchestrator.fp16.normalisations import normalisation_layers
 from orchestrator.fp16.ranges import Ranges, layers_with_extreme_constants, overflowing_layers
 from orchestrator.graph.graph import Graph
-from orchestrator.graph.topology import Topology, label_of
-
-_QDQ_OPS = ("QuantizeLinear", "DequantizeLinear")
+from orchestrator.graph.topology import QDQ_OPS, Topology, label_of
 
 
 @dataclass(frozen=True)
@@ -52,4 +50,4 @@ def pin_layers(topology: Topology, ranges: Ranges, asked: Sequence[NodeProto] = 
 def _can_be_pinned(node: NodeProto, topology: Topology) -> bool:
     """Not one that only handles integers, nor one that the file itself has in FP16 or INT8."""
     types = {topology.types.get(name) for name in (*node.input, *node.output) if name}
-    return node.op_type not in _QDQ_OPS and not types.isdisjoint({TensorProto.FLOAT, None})
+    return node.op_type not in QDQ_OPS and not types.isdisjoint({TensorProto.FLOAT, None})

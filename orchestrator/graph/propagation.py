@@ -34,7 +34,10 @@ MAX_GROWTH_BYTES = 1 << 20
 _MAX_TOTAL_GROWTH_BYTES = 8 << 20
 _MAX_EAGER_VALUES = 4096
 _MAX_DEFERRED_NODES = 200
-_REMEDY = "Use the batch and size that it was exported for, or export it again for these."
+_REMEDY = (
+    "Use the batch and size that it was exported for, or export it again for these. "
+    "A dynamic size must usually be a multiple of 32."
+)
 _NEVER_FOLDED = frozenset(
     {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
     | {"Bernoulli", "Dropout", "Multinomial"}

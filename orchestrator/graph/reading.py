@@ -29,6 +29,7 @@ from orchestrator.graph.graph import (
     opset_of,
     set_items,
 )
+from orchestrator.graph.scopes import nodes_within
 from orchestrator.text import require_file
 
 MAX_NODES = 1_000_000
@@ -94,7 +95,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise InputError(f"{path} is damaged: a name in it is not text.", _EXPORT_AGAIN)
     # TensorRT finds a plugin whose domain was never imported, but shape inference stops at it.
     imported = {*STANDARD_DOMAINS, *(entry.domain for entry in model.opset_import)}
-    for domain in sorted({node.domain for node in _all_nodes(graph)} - imported):
+    for domain in sorted({node.domain for node in nodes_within(graph)} - imported):
         model.opset_import.add(domain=domain, version=1)
     # Old exporters list the weights as inputs too, which keeps them from being folded.
     constants = {tensor.name for tensor in graph.initializer}
@@ -142,7 +143,7 @@ def _bypass_aliases(graph: onnx.GraphProto) -> None:
             kept.append(node)
     if len(kept) < len(graph.node):
         set_items(graph.node, kept)
-        for node in _all_nodes(graph):
+        for node in nodes_within(graph):
             node.input[:] = [origins.get(name, name) for name in node.input]
 
 
@@ -224,20 +225,11 @@ def _values(tensor: onnx.TensorProto, *, model_path: Path, files: Mapping[str, P
     return values
 
 
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """The graph's nodes and those of its subgraphs."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _all_nodes(attribute.g)
-
-
 def _has_invalid_utf8(graph: onnx.GraphProto) -> bool:
     """Protobuf gives bytes for a string that is not UTF-8."""
     texts = {value.name for value in (*graph.input, *graph.output, *graph.value_info)}
     texts.update(tensor.name for tensor in graph.initializer)
-    for node in _all_nodes(graph):
+    for node in nodes_within(graph):
         texts.update((node.name, node.op_type, node.domain), node.input, node.output)
         texts.update(attribute.name for attribute in node.attribute)
     return any(isinstance(text, bytes) for text in texts)
@@ -255,7 +247,7 @@ def _find_fault(graph: Graph) -> str | None:
         if tensor not in known:
             return f"it uses the tensor {tensor!r}, which nothing makes"
     opset = graph.opset
-    for node in _all_nodes(body):
+    for node in nodes_within(body):
         if node.domain in STANDARD_DOMAINS and (problem := _schema_violation(node, opset)):
             return f"the {node.op_type} {node.name or next(iter(node.output), '')!r} {problem}"
     try:

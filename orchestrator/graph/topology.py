@@ -9,6 +9,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 from orchestrator.graph.graph import Graph, Shape, TensorSpec, Weight, copy_of, set_items, spec_of
 
+QDQ_OPS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 WEIGHTED_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _INDEX_OUTPUTS = {"TopK": 1, "NonMaxSuppression": 0}
 """Which output of the operator has indices. A TopK's values are sorted, and so are stable."""

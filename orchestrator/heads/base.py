@@ -1,7 +1,7 @@
 """The interface of a head, and its behaviour for outputs that have no declared meaning."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from orchestrator.arrays import Array, Tensors
@@ -55,6 +55,15 @@ class Comparison:
     """The user's limit, in place of the precision's."""
     is_prequantised: bool = False
     """Whether the reference has Q/DQ nodes of its own. No INT8 gate then follows."""
+
+    def without(self, outputs: Iterable[str]) -> "Comparison":
+        gone = set(outputs)
+        return replace(
+            self,
+            expected=[{k: v for k, v in each.items() if k not in gone} for each in self.expected],
+            reordered=[name for name in self.reordered if name not in gone],
+            row_groups=[[name for name in group if name not in gone] for group in self.row_groups],
+        )
 
 
 class Head:
@@ -130,9 +139,12 @@ class Head:
         """The `accuracy` check of an engine."""
         if not run.reordered:
             return self.compare_tensors(run.expected, run.actual, run.precision, run.tolerance)
-        rest = [{k: v for k, v in each.items() if k not in run.reordered} for each in run.expected]
+        rest = run.without(run.reordered).expected
+        # INT8's allowance of unmatched rows relies on the gate.
+        is_ungated = run.is_prequantised and run.precision == "int8"
+        precision: Precision = "fp16" if is_ungated else run.precision
         rows = compare_rows(
-            run.expected, run.actual, run.batches, run.precision, run.row_groups, run.tolerance
+            run.expected, run.actual, run.batches, precision, run.row_groups, run.tolerance
         )
         # Without the reordered outputs, the first of the rest does not have this head's layout.
         return combined(

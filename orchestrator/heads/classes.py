@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from orchestrator.arrays import Array, Tensors, np
 from orchestrator.errors import InputError
-from orchestrator.heads.base import Head, Shapes, format_shapes
+from orchestrator.heads.base import DeclaredOutputs, Head, Shapes, format_shapes
 from orchestrator.heads.detections import GroundTruth
 from orchestrator.heads.metrics import Accuracy, OutputPairs, accuracy_of, first_outputs
 from orchestrator.options import Preprocessing, Size
@@ -22,6 +22,14 @@ class ClassesHead(Head):
         "yolo-cls": Preprocessing(resize="crop", crop_fraction=1, scale=1 / 255),
     }
     is_classifier = True
+
+    def misfit(self, declared: DeclaredOutputs) -> str | None:
+        found = self.class_count(declared.shapes)
+        return None if found and found - 1 == declared.classes else super().misfit(declared)
+
+    def with_background(self, names: Sequence[str], classes: int | None) -> list[str]:
+        """TensorFlow's ImageNet models have 1,001 classes, of which the first is the background."""
+        return ["background", *names] if names and classes == len(names) + 1 else [*names]
 
     def fits(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) == max(shape)

@@ -6,6 +6,7 @@ from orchestrator.arrays import Array, np
 
 SCORE_THRESHOLD = 0.3
 NMS_THRESHOLD = 0.5
+_SMALLEST_SIDE = 0.002  # About a pixel.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,15 @@ def nms(found: Detections, iou: float, limit: int) -> Detections:
             overlapping = overlaps(found.boxes[index : index + 1], found.boxes)[0] > iou
             alive &= ~(overlapping & (found.classes == found.classes[index]))
     return found.select(np.array(kept, int))
+
+
+def agreement(first: Array, second: Array) -> Array:
+    """As `overlaps`, but a box with no area, which overlaps nothing, agrees with its like."""
+    is_empty = (first[:, 2:] - first[:, :2]).min(axis=1, initial=1) < _SMALLEST_SIDE
+    ious = overlaps(first, second)
+    gaps = np.abs(first[is_empty, None] - second).max(axis=-1, initial=0)
+    ious[is_empty] = np.maximum(ious[is_empty], gaps <= _SMALLEST_SIDE)
+    return ious
 
 
 def overlaps(first: Array, second: Array) -> Array:

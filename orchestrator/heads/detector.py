@@ -12,8 +12,8 @@ from orchestrator.heads.detections import (
     SCORE_THRESHOLD,
     Detections,
     GroundTruth,
+    agreement,
     nms,
-    overlaps,
 )
 from orchestrator.heads.metrics import (
     Accuracy,
@@ -30,6 +30,8 @@ from orchestrator.values import Check
 # INT8's are for an engine against its own Q/DQ graph, in which one flipped step spreads.
 SCORE_TOLERANCES: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.03, "int8": 0.15}
 UNMATCHED_SHARES: dict[Precision, float] = {"fp32": 0.05, "fp16": 0.05, "int8": 0.2}
+MEDIAN_IOUS: dict[Precision, float] = {"fp32": 0.98, "fp16": 0.9, "int8": 0.7}
+MIN_MATCHES_FOR_MEDIAN = 5
 LOWEST_SCORE = 0.01
 MAX_SCORED_DETECTIONS = 100
 DOUBTFUL_SCORE = 0.15
@@ -44,6 +46,11 @@ class ImageOutputs(NamedTuple):
     expected: Tensors
     actual: Tensors
     size: Size
+
+
+class _Match(NamedTuple):
+    score_gap: float
+    iou: float
 
 
 class DetectorHead(Head, ABC):
@@ -61,7 +68,7 @@ class DetectorHead(Head, ABC):
 
     def similarity(self, first: Detections, second: Detections) -> Array:
         """From 0 to 1, for each of `first` with each of `second`."""
-        return overlaps(first.boxes, second.boxes)
+        return agreement(first.boxes, second.boxes)
 
     def suppress(self, found: Detections, iou: float, limit: int) -> Detections:
         return nms(found, iou, limit)
@@ -89,24 +96,27 @@ class DetectorHead(Head, ABC):
         found = found.select(found.scores >= threshold).best_first()
         return found if self.includes_nms else self.suppress(found, iou, limit)
 
-    def require_scores(self, found: Detections) -> None:
+    def require_plausible(self, found: Detections) -> None:
         """Raise if the reference's detections show that the outputs were misread."""
 
     def compare(self, run: Comparison) -> Check:
-        """Rows that a TopK or NMS selects are compared as detections, not value by value."""
+        """Rows that a TopK or NMS selects are compared as detections, where there are any."""
         if not run.reordered:
             return super().compare(run)
         if problem := next(filter(None, map(mismatch, run.expected, run.actual)), None):
             return Check.judged(problem)
         if run.precision == "int8" and not run.is_prequantised:
-            return Check.not_run("the INT8 gate judges its detections")
-        rows = self.compare_detections(run, samples_only=False)
-        if rows.status == "not_run":
-            rows = self._match_best_rows(list(_by_image(run, samples_only=False)), run)
-        rest = [{k: v for k, v in each.items() if k not in run.reordered} for each in run.expected]
-        others = Head().compare_tensors(rest, run.actual, run.precision, run.tolerance)
-        # That the other outputs are right says nothing about the rows.
-        return rows if others.status == "passed" else combined(rows, others)
+            return super().compare(run)  # It only catches nonsense. The gate judges the rest.
+        images = list(_by_image(run, samples_only=False))
+        found = self.match(images, run.precision, run.tolerance)
+        if found.status == "not_run":
+            found = self._match_best_rows(images, run)
+        if found.status == "not_run":
+            plain = super().compare(run)
+            return plain if plain.status == "failed" or "rows" in plain.figures else found
+        read = self.select({name: tensor.shape for name, tensor in images[0].expected.items()})
+        others = Head().compare(run.without(name for name in read if name in run.reordered))
+        return found if others.status == "passed" else combined(found, others)
 
     def compare_detections(self, run: Comparison, *, samples_only: bool = True) -> Check:
         """The `detections` check of an engine."""
@@ -125,14 +135,16 @@ class DetectorHead(Head, ABC):
         Candidates are searched, not detections, since NMS turns tiny changes into large ones.
         """
         tolerance = _score_tolerance(precision, limit)
-        in_reference, gaps = 0, []
+        in_reference, matches = 0, []
         for want, have, size in images:
             wanted, got = (self.detect(o, size, SCORE_THRESHOLD + tolerance) for o in (want, have))
-            self.require_scores(wanted)
+            self.require_plausible(wanted)
             in_reference += len(wanted)
-            gaps += self._score_gaps(wanted, self.candidates(have, size), LOWEST_SCORE)
-            gaps += self._score_gaps(got, self.candidates(want, size), LOWEST_SCORE)
-        unmatched = sum(not gap <= tolerance for gap in gaps)
+            matches += self._nearest(wanted, self.candidates(have, size), LOWEST_SCORE)
+            matches += self._nearest(got, self.candidates(want, size), LOWEST_SCORE)
+        gaps = [match.score_gap for match in matches]
+        ious = [match.iou for match in matches if match.score_gap <= tolerance]
+        unmatched = len(gaps) - len(ious)
         failure = None
         if unmatched > UNMATCHED_SHARES[precision] * len(gaps):
             also = f" and {self.similarity_of}" if self.similarity_of else ""
@@ -140,6 +152,8 @@ class DetectorHead(Head, ABC):
                 f"{unmatched} of the {len(gaps)} detections of engine and reference have no match "
                 f"of their class{also} in the other, with a score within {tolerance:g}"
             )
+        elif _are_misplaced(ious, precision, limit):
+            failure = f"matching boxes overlap by a median IoU of only {np.median(ious):.3g}"
         elif not in_reference:
             return Check.not_run("the reference detects nothing in these pictures")
         return Check.judged(
@@ -158,7 +172,8 @@ class DetectorHead(Head, ABC):
             wanted, got = self.candidates(want, size), self.candidates(have, size)
             cut_off = CUT_OFF_MARGIN * wanted.scores.min(initial=np.inf)
             best = wanted.select(wanted.scores > cut_off).best_first()
-            gaps += self._score_gaps(best.select(slice(MAX_SCORED_DETECTIONS)), got, 0)
+            nearest = self._nearest(best.select(slice(MAX_SCORED_DETECTIONS)), got, 0)
+            gaps += [match.score_gap for match in nearest]
         matched = sum(gap <= tolerance for gap in gaps)
         if not gaps:
             return Check.not_run(
@@ -188,13 +203,13 @@ class DetectorHead(Head, ABC):
                 self.detect(outputs, size, LOWEST_SCORE, limit=MAX_SCORED_DETECTIONS)
                 for outputs in (fp32, finite_like(fp32, int8))
             )
-            self.require_scores(before)
+            self.require_plausible(before)
             kept = before.select(before.scores >= DOUBTFUL_SCORE)
             own = GroundTruth(
                 kept.boxes, kept.classes, kept.scores < SCORE_THRESHOLD, np.zeros(len(kept), bool)
             )
             truth = own if truths is None else truths[number]
-            boxes.add(truth, *((d, overlaps(d.boxes, truth.boxes)) for d in (before, after)))
+            boxes.add(truth, *((d, agreement(d.boxes, truth.boxes)) for d in (before, after)))
             if self.similarity_of:
                 shapes.add(own, *((d, self.similarity(d, kept)) for d in (before, after)))
         return worst_of(boxes.accuracy(), shapes.accuracy())
@@ -214,17 +229,25 @@ class DetectorHead(Head, ABC):
             moved += squared(1 - self.similarity(wanted, rows).max(axis=1, initial=0))
         return moved
 
-    def _score_gaps(self, found: Detections, rows: Detections, lowest: float) -> list[float]:
-        """For each detection, the smallest difference in score to a row of its class and place."""
+    def _nearest(self, found: Detections, rows: Detections, lowest: float) -> list[_Match]:
+        """For each detection, how near the rows of its class and place come to it."""
         rows = rows.select(rows.scores > lowest)
-        alike = (overlaps(found.boxes, rows.boxes) >= self.min_overlap) & (
-            found.classes[:, None] == rows.classes
-        )
+        ious = agreement(found.boxes, rows.boxes)
+        alike = (ious >= self.min_overlap) & (found.classes[:, None] == rows.classes)
         if self.similarity_of:
             near = alike.any(axis=0)
             alike[:, near] &= self.similarity(found, rows.select(near)) >= DetectorHead.min_overlap
         gaps = np.where(alike, np.abs(found.scores[:, None] - rows.scores), np.inf)
-        return [float(gap) for gap in gaps.min(axis=1, initial=np.inf)]
+        best = gaps.min(axis=1, initial=np.inf), np.where(alike, ious, 0).max(axis=1, initial=0)
+        return [_Match(float(gap), float(iou)) for gap, iou in zip(*best, strict=True)]
+
+
+def _are_misplaced(ious: Sequence[float], precision: Precision, limit: float | None) -> bool:
+    """NMS may keep another box of an object now and then, but not of most objects."""
+    if len(ious) < (1 if precision == "fp32" else MIN_MATCHES_FOR_MEDIAN):
+        return False
+    loosened = max(_score_tolerance(precision, limit) / SCORE_TOLERANCES[precision], 1)
+    return bool(1 - np.median(ious) > (1 - MEDIAN_IOUS[precision]) * loosened)
 
 
 def _score_tolerance(precision: Precision, limit: float | None) -> float:

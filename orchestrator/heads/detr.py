@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from orchestrator.arrays import Array, np
+from orchestrator.errors import InputError
 from orchestrator.heads.base import DeclaredOutputs, Head, Shapes, format_shapes
 from orchestrator.heads.classes import IMAGENET, softmax
 from orchestrator.heads.detections import Detections, boxes_around
@@ -11,6 +12,7 @@ from orchestrator.heads.detector import DetectorHead
 from orchestrator.heads.end_to_end import ROW_LENGTH, EndToEndHead
 from orchestrator.options import Preprocessing, Size
 
+_FARTHEST_CORNER = 4
 _NORMALISED = IMAGENET.model_copy(update={"resize": "stretch"})
 
 
@@ -33,6 +35,10 @@ class RtDetrHead(EndToEndHead):
             (ROW_LENGTH,),
         )
         return RtDetrScoresHead() if has_scores else self
+
+    def require_plausible(self, found: Detections) -> None:
+        super().require_plausible(found)
+        _require_fractions(found, self)
 
     def decode_boxes(self, rows: Array, size: Size) -> Detections:
         return Detections(boxes_around(rows), rows[:, 4], rows[:, 5].round().astype(int))
@@ -98,6 +104,9 @@ class DetrHead(DetectorHead):
         scores = self.scores(outputs[1])
         return Detections(boxes_around(outputs[0]), scores.max(axis=1), scores.argmax(axis=1))
 
+    def require_plausible(self, found: Detections) -> None:
+        _require_fractions(found, self)
+
     def scores(self, logits: Array) -> Array:
         return softmax(logits)[:, :-1]
 
@@ -151,6 +160,15 @@ class DetrDecodedHead(DetrHead):
         boxes, scores, labels = outputs
         return Detections(
             boxes / (*size, *size), scores.ravel(), labels.ravel().round().astype(int)
+        )
+
+
+def _require_fractions(found: Detections, head: Head) -> None:
+    if (farthest := np.abs(found.boxes).max(initial=0)) > _FARTHEST_CORNER:
+        raise InputError(
+            f"Read as {head.layout}, the model gives a box {farthest:.3g} times its input's size, "
+            "so its outputs have another layout.",
+            "Correct its preset or layout.",
         )
 
 

@@ -113,7 +113,7 @@ class MeanAveragePrecision:
             average_precision(found, self._truths, ious, by_frequency=not self._labelled)
             for found, ious in zip(self._found, self._ious, strict=True)
         )
-        if before is None or after is None:
+        if before is None or after is None or not (self._labelled or before[0]):
             return None
         others = {f"{self._prefix}mAP@0.5:0.95": Metric.of(before.mean(), after.mean())}
         against = "" if self._labelled else " against FP32's detections"

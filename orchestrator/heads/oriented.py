@@ -55,9 +55,11 @@ class OrientedHead(Yolov8Head):
                 for c in (first.corners[i], second.corners[j])
             )
             areas = cv2.contourArea(a), cv2.contourArea(b)
-            is_same = np.allclose(a, b, atol=0.05)  # It can fail on edges that coincide.
-            shared = min(areas) if is_same else min(cv2.intersectConvexConvex(a, b)[0], *areas)
-            ious[i, j] = shared / max(sum(areas) - shared, 1e-12)
+            if np.allclose(a, b, atol=0.05):  # It can fail on edges that coincide.
+                ious[i, j] = 1
+            elif min(areas) > 0:
+                shared = min(cv2.intersectConvexConvex(a, b)[0], *areas)
+                ious[i, j] = shared / (sum(areas) - shared)
         return ious
 
     def suppress(self, found: Detections, iou: float, limit: int) -> Detections:

@@ -37,8 +37,6 @@ def compare_rows(
                 return Check.judged(f"{name} holds NaN or infinite values")
         for names, left, right in _tables(wanted, got, batch, groups):
             label = ", ".join(names)
-            if len({len(part) for part in right}) > 1:
-                return Check.judged(f"{label} do not have equally many rows")
             is_float = [wanted[name].dtype.kind == "f" for name in names]
             exact = np.concatenate(list(map(_exact_columns, left, is_float)))
             ours, theirs = _without_padding(left), _without_padding(right)
@@ -77,7 +75,7 @@ def _tables(
         for name in group:
             axes = 2 if is_batched(name) else 1
             left, right = _as_rows(wanted[name], axes), _as_rows(got[name], axes)
-            by_count[len(left)].append((name, left, right))
+            by_count[len(left), len(right)].append((name, left, right))
         for members in by_count.values():
             names, lefts, rights = map(list, zip(*members, strict=True))
             yield names, lefts, rights

@@ -51,11 +51,18 @@ class Yolov8Head(DetectorHead):
             return "it is a YOLOv5 segmenter, for which there is no layout"
         if is_transposed or (values > 0 and not self.fits(shape)):
             return f"{first} has {values} values for each of {max(boxes, 0) or 'its'} boxes"
-        if is_segmenter and self.output_count == 1:
+        if is_segmenter and self.output_count == 1 and self._has_room_for_masks(declared):
             return "it is a segmenter, whose second output holds the prototypes of its masks"
         if values > 0 and len(self.select(declared.shapes)) < self.output_count:
             return "it has no output with the prototypes of masks"
         return super().misfit(declared)
+
+    def _has_room_for_masks(self, declared: DeclaredOutputs) -> bool:
+        """A detector may also give a feature map, such as for tracking."""
+        main, planes = declared.shapes.values()
+        classes = self.class_count(declared.shapes)
+        is_confirmed = classes is not None and classes == declared.classes
+        return main[self.field_axis] > self.first_class + planes[0] and not is_confirmed
 
     def fits(self, shape: Sequence[int]) -> bool:
         return len(shape) == 2 and shape[self.field_axis] > self.first_class + self.task_values
@@ -86,7 +93,7 @@ class Yolov8Head(DetectorHead):
         """Each box's score for each class."""
         return rows[:, self.first_class :]
 
-    def require_scores(self, found: Detections) -> None:
+    def require_plausible(self, found: Detections) -> None:
         if (highest := found.scores.max(initial=0)) > _HIGHEST_SCORE:
             raise InputError(
                 f"Read as {self.layout}, the model gives a score of {highest:.3g}, "

@@ -87,7 +87,7 @@ def _read(
     if isinstance(head, DetectorHead):
         # Rows that only pad an output have a score of 0.
         found = head.detect(outputs, size, max(threshold, 1e-9), iou)
-        head.require_scores(found)
+        head.require_plausible(found)
         return replace(file, detections=place(found, image, names))
     if isinstance(head, ClassesHead):
         shares = head.probabilities(outputs)

@@ -108,8 +108,7 @@ def _engine_name(model: Model, options: Options, route: Route) -> str:
     """The name that existing programs load, with a mark for each way this build differs."""
     usual = _usual_route(model, options, route)
     shows_size = f"-{options.size}." in model.engine.file_name()
-    is_chosen = "precision" in options.model_fields_set
-    precision = options.precision if is_chosen else strategy_for(options, model).precision
+    precision = model.engine.precision or options.precision
     marks = (
         precision != "fp16" and precision,
         options.dla is not None and f"dla{options.dla}",

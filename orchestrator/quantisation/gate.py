@@ -13,6 +13,7 @@ from orchestrator.heads.metrics import Accuracy
 from orchestrator.values import Check, Record
 
 STRICTER_MEASURE = "mAP@0.5:0.95"
+_LARGEST_ADVISED_BUDGET = 10
 MAX_OBJECTS_PER_IMAGE = 10
 """One image's objects tend to be lost together, so a few crowded images are still a small set."""
 
@@ -64,7 +65,8 @@ def small_set_warnings(accuracy: Accuracy, budget: float) -> list[str]:
     remedy = f"Raise --max-drop to {step:g}."
     if budget:
         enough = math.ceil(images * 100 / (count * budget))
-        remedy = f"Give --samples {enough} or more such pictures, or raise --max-drop to {step:g}."
+        looser = f", or raise --max-drop to {step:g}" if step <= _LARGEST_ADVISED_BUDGET else ""
+        remedy = f"Give --samples {enough} or more such pictures{looser}."
     return [
         f"The validation set is too small to resolve a budget of {budget:g}: on {size}, accuracy "
         f"moves in steps of about {step:g} points. {remedy}"

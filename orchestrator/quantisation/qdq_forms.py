@@ -6,10 +6,8 @@ from onnx import NodeProto, TensorProto, numpy_helper
 
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.graph.graph import Graph
-from orchestrator.graph.topology import Topology, attributes_of, label_of
+from orchestrator.graph.topology import QDQ_OPS, Topology, attributes_of, label_of
 from orchestrator.text import first_few
-
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class QdqForms:
     @classmethod
     def of(cls, graph: Graph) -> "QdqForms":
         topology = Topology(graph)
-        nodes = [node for node in topology.nodes if node.op_type in _QDQ]
+        nodes = [node for node in topology.nodes if node.op_type in QDQ_OPS]
         constants = {tensor.name: tensor for tensor in graph.proto.graph.initializer}
         types: dict[str, int] = {name: tensor.data_type for name, tensor in constants.items()}
         asymmetric, unsigned, unsigned_weights = [], [], []
@@ -40,7 +38,9 @@ class QdqForms:
                     unsigned.append(label_of(node))
             elif node.input[0] in constants and types[node.input[0]] == TensorProto.UINT8:
                 unsigned_weights.append(label_of(node))
-        integers = (node.output[0] if node.op_type == _QDQ[0] else node.input[0] for node in nodes)
+        integers = (
+            node.output[0] if node.op_type == "QuantizeLinear" else node.input[0] for node in nodes
+        )
         found = {types.get(name, TensorProto.INT8) for name in integers}
         return cls(
             is_int8=bool(found & {TensorProto.INT8, TensorProto.UINT8}),

@@ -92,6 +92,14 @@ class Store:
             raise BuildFailed(f"In the store, {entry.problem}.", f"Check the disk of {self.root}.")
         return entry
 
+    def amend(self, entry: Entry, manifest: Manifest) -> Entry:
+        """Give an entry a manifest that says more of the same files. A read-only store is left."""
+        if manifest != entry.manifest:
+            with suppress(OSError), locked(self._engines):
+                if _read(entry.folder) == entry:
+                    write_atomically(entry.folder / _MANIFEST, manifest.to_json())
+        return Entry(entry.folder, manifest)
+
     def remove(self, folder: Path) -> None:
         try:
             with self.scratch() as scratch, suppress(FileNotFoundError):

@@ -78,8 +78,15 @@ class Int8Strategy(Strategy):
         checks = earlier.checks | {"int8": report.as_check()}
         # COCO's categories are matched to classes by name.
         is_coco = options.labels and not options.labels.is_dir()
-        if not earlier.changed & {"samples", "labels", *(["names"] if is_coco else [])}:
+        if not earlier.changed & {
+            "samples",
+            "labels",
+            "tolerance",
+            *(["names"] if is_coco else []),
+        }:
             return Carryover(checks)
+        if earlier.changed.isdisjoint({"samples", "labels", "names"}):  # Only the tolerance.
+            return Carryover(checks, needs_run=earlier.has_gpu)
         can_judge = (
             earlier.has_gpu and "samples" in earlier.data and self._samples_only_judge(digest)
         )

@@ -5,12 +5,13 @@ The `precision` option is then that of the layers that have no such nodes.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import Blocked
 from orchestrator.formats.base import Model, Route
-from orchestrator.options import Precision
+from orchestrator.heads.tensors import TOLERANCES
+from orchestrator.options import Options, Precision
 from orchestrator.strategies.base import Attempt, Attempts, BuildInputs, Strategy
 
 if TYPE_CHECKING:
@@ -28,7 +29,9 @@ _QUANTISE_AGAIN = (
 )
 
 
+@dataclass(frozen=True)
 class PrequantisedStrategy(Strategy):
+    weights_only: bool = False
     why_unused = "for a model with Q/DQ nodes, which has its own scales"
 
     @property
@@ -37,7 +40,8 @@ class PrequantisedStrategy(Strategy):
 
     @property
     def tolerance(self) -> float:
-        return self.options.tolerance or TOLERANCE
+        usual = TOLERANCES[self.options.precision].error if self.weights_only else TOLERANCE
+        return self.options.tolerance or usual
 
     def require_inputs(self, model: Model, route: Route) -> None:
         tensorrt = route.tensorrt
@@ -89,9 +93,11 @@ class _PrequantisedAttempts(Attempts):
         return _PrequantisedAttempt(self._inputs.graph)
 
 
-def has_int8_qdq(model: Model) -> bool:
-    """One in FP8 or INT4 is not INT8, and is built as it is."""
-    return model.is_quantised and _forms_of(model).is_int8
+def prequantised_strategy(options: Options, model: Model) -> Strategy | None:
+    """A model in FP8 or INT4 is not INT8, and is built as it is."""
+    if not (model.is_quantised and _forms_of(model).is_int8):
+        return None
+    return PrequantisedStrategy(options, _forms_of(model).weights_only)
 
 
 def _forms_of(model: Model) -> QdqForms:

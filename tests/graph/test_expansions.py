@@ -136,7 +136,7 @@ def test_grid_sample_is_spelt_as_the_parser_knows_it(fit, mode, tensorrt):
 def test_a_conv_on_dequantised_weights_is_given_its_kernel_shape(fit):
     text = "(float[1,3,8,8] x) => (float[1,2,6,8] y) { w = DequantizeLinear(q, s) y = Conv(x, w) }"
     original, fitted = fit(text, 13, "8.5.2", q=np.ones((2, 3, 3, 1), np.int8), s=np.float32(0.5))
-    dequantise, conv = fitted.proto.graph.node
+    *_, dequantise, conv = fitted.proto.graph.node
     assert (len(dequantise.input), conv.attribute[0].ints) == (3, [3, 1])
     assert_same(original, fitted, x=noise(1, 3, 8, 8))
 
@@ -174,3 +174,10 @@ def test_a_function_is_rewritten_too(fit):
 def test_an_operator_inside_a_function_is_blocked(fit):
     with pytest.raises(Blocked, match="which has Hardmax"):
         fit(FUNCTION.format(IMAGE, "Hardmax"), 14, "8.5.2")
+
+
+@pytest.mark.parametrize("operator", ["GreaterOrEqual", "LessOrEqual"])
+def test_a_comparison_with_nan_stays_false(fit, operator):
+    text = f"(float[4] x) => (float[4] y) {{ c = {operator}(x, half) y = Cast<to=1>(c) }}"
+    original, fitted = fit(text, 16, "7.1.3", half=np.float32(0.5))
+    assert_same(original, fitted, x=np.float32([0, 0.5, 1, np.nan]))

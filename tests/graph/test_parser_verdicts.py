@@ -10,9 +10,10 @@ from onnx import defs
 from orchestrator.capabilities import capabilities_of
 from orchestrator.formats.base import Route
 from orchestrator.formats.onnx.fitting import try_fitting
-from orchestrator.graph.operators import support_of
+from orchestrator.graph.operators import parser_versions, support_of
 from orchestrator.graph.scopes import nodes_within
 from orchestrator.text import read_toml
+from tests.doubles import importers_of
 from tests.support.data import ROOT, needs_data
 from tests.support.onnx_models import write_onnx
 from tests.support.parser_cases import (
@@ -46,6 +47,15 @@ def test_the_table_has_the_operators_and_plugins_of_8_5():
     support, operators = support_of(TENSORRT), set(RECORD["operators"].split())
     assert standard(support.operators, 17) == operators | DENIED_ON_PURPOSE
     assert support.plugins - operators == set(RECORD["plugins"].split()) - operators
+
+
+@pytest.mark.parametrize("version", parser_versions())
+def test_the_table_and_the_double_were_derived_apart_and_agree(version):
+    ours = standard(support_of(capabilities_of(version)).operators, defs.onnx_opset_version())
+    theirs = standard(importers_of(version), defs.onnx_opset_version())
+    # The double follows branch 6.0, which lacks these. What is in doubt does not block.
+    assert ours - theirs == ({"LSTM", "Sin", "Sinh"} if version == "6.0" else set())
+    assert theirs <= ours
 
 
 @needs_data

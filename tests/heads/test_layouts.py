@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import orchestrator
 from orchestrator.formats.onnx.model import load
 from orchestrator.heads import HEADS, head_for
 from orchestrator.heads.detections import Detections
+from orchestrator.heads.detector import ImageOutputs
 from orchestrator.heads.oriented import probiou
 from orchestrator.options import Options, Size
 from orchestrator.verification.verifier import Verifier
-from tests.support.detectors import ANGLE, NAMES, SIDE, TAILS, options_for, write_detector
+from tests.support.detectors import ANGLE, BEST, NAMES, SIDE, TAILS, options_for, write_detector
+from tests.support.onnx_models import edit_onnx
 from tests.support.requirements import require_rtx, slow
 from tests.support.shapes import SHAPES_CFG, shapes_pictures
 
@@ -122,6 +125,44 @@ def test_selected_rows_may_change_places_together(files, images, layout):
     verifier = Verifier(loaded(files, layout), images)
     moved = [{name: values[:, ::-1] for name, values in each.items()} for each in verifier.expected]
     assert verifier.check_detections(moved, "fp32").status == "passed"
+
+
+@pytest.mark.parametrize(("precision", "shift"), [("fp32", 0.05), ("fp16", 0.15)])
+def test_boxes_that_all_lie_a_little_aside_fail(files, images, precision, shift):
+    def aside(rows):
+        rows[..., 0:3:2] += shift * (rows[..., 2:3] - rows[..., :1])
+        return rows
+
+    verifier = Verifier(loaded(files, "end_to_end"), images)
+    check = verifier.check_detections(spoiled(verifier.expected, "output0", aside), precision)
+    assert "median IoU" in check.reason
+
+
+def test_a_box_with_no_area_matches_itself():
+    rows = {"y": np.float32([[60, 60, 40, 40, 0.9, 0], [9, 9, 9, 30, 0.8, 1]])}
+    head, size = head_for("end_to_end"), Size(100, 100)
+    assert head.match([ImageOutputs(rows, rows, size)], "fp32").status == "passed"
+    assert head.score([(rows, rows)], size).fp32 == 100
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_rows_out_of_nothing_fail(files, precision):
+    verifier = Verifier(loaded(files, "end_to_end"), None)
+    verifier.expected = spoiled(verifier.expected, "output0", np.zeros_like)
+    invented = spoiled(verifier.expected, "output0", lambda rows: rows + 0.1)
+    assert verifier.check_accuracy(invented, precision).status == "failed"
+
+
+def test_selected_outputs_that_the_head_does_not_read_are_compared_too(tmp_path, images):
+    def add_embeddings(model):
+        model.graph.node.append(helper.make_node("Neg", ["output0"], ["embeddings"]))
+        model.graph.output.append(helper.make_tensor_value_info("embeddings", 1, [1, BEST, 6]))
+
+    edit_onnx(path := write_detector(tmp_path / "m.onnx", "end_to_end"), add_embeddings)
+    verifier = Verifier(load(path, Options()), images)
+    assert verifier.check_accuracy(verifier.expected, "fp16").status == "passed"
+    lost = spoiled(verifier.expected, "embeddings", np.zeros_like)
+    assert "embeddings has no match" in verifier.check_accuracy(lost, "fp16").reason
 
 
 def test_with_nothing_to_detect_the_best_rows_are_still_compared(files):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.heads import HEADS, RAW, head_for
+from orchestrator.heads import HEADS, RAW, head_for, head_of_preset
 from orchestrator.heads.detector import ImageOutputs
 from orchestrator.options import Layout, Preset, Size
 from tests.support.data import ROOT
@@ -16,6 +16,8 @@ from tests.support.data import ROOT
 def test_each_layout_and_each_preset_has_a_head():
     assert [head.layout for head in HEADS.values()] == list(get_args(Layout))
     assert {preset for head in HEADS.values() for preset in head.presets} == set(get_args(Preset))
+    for head in HEADS.values():
+        assert all(isinstance(head, type(head_of_preset(preset))) for preset in head.presets)
 
 
 def test_a_layout_from_a_later_manifest_is_read_as_plain_tensors():

@@ -49,7 +49,8 @@ def test_a_stricter_measure_warns_beyond_the_budget(name):
 )
 def test_a_small_set_warns_and_both_remedies_work(pictures, objects, budget, enough, step):
     [warning] = warnings(pictures, objects, budget)
-    assert warning.endswith(f" {enough} or more such pictures, or raise --max-drop to {step}.")
+    looser = f", or raise --max-drop to {step}" if step <= 10 else ""
+    assert warning.endswith(f" {enough} or more such pictures{looser}.")
     assert warnings(enough, objects and objects * enough // pictures, budget) == []
     assert warnings(pictures, objects, step) == []
 

@@ -16,6 +16,7 @@ from orchestrator.heads.tensors import TOLERANCES
 from orchestrator.verification.verifier import Verifier
 from tests.building.conftest import board, project  # noqa: F401
 from tests.support.data import DATA, needs_data
+from tests.support.detectors import write_detector
 from tests.support.onnx_models import write_onnx
 from tests.support.quantised import quantise, write_quantised
 from tests.support.requirements import require_rtx, slow
@@ -42,13 +43,13 @@ def test_it_builds_with_the_int8_flag_and_no_calibrator(board):  # noqa: F811
     result = build("gate")
     [job] = board.double.builds()
     assert (job["flags"], "calibration_batches" in job) == (["FP16", "INT8"], False)
-    assert result.engine.name == "q-int8.engine"
+    assert result.engine.name == "q.engine"
     assert result.plan.summary()["precision"] == result.manifest.build.precision == "int8"
     accuracy = result.manifest.checks["accuracy"]
     assert (accuracy.status, accuracy.figures["tolerance"]) == ("passed", 0.4)
 
     asked = build("gate", precision="int8")
-    assert (asked.status, asked.engine, asked.plan.warnings) == ("cached", result.engine, ())
+    assert (asked.status, asked.engine.name, asked.plan.warnings) == ("cached", "q-int8.engine", ())
 
 
 @slow
@@ -86,7 +87,7 @@ def test_real_tensorrt_builds_it_under_the_key_that_it_always_had(model):
     assert manifest.build.precision == "int8"
     assert manifest.identity["files"] == {"onnx": sha256_of(model)}
     assert (manifest.identity["options"], manifest.identity["data"]) == ({"precision": "fp16"}, {})
-    assert build("rtx", precision="fp16").engine.name == "q.engine"
+    assert build("rtx").engine.name == "q.engine"
 
 
 @needs_data
@@ -97,7 +98,7 @@ def test_the_reported_file_is_planned_as_int8(options):
     ).plan.summary()
     assert (summary["precision"], summary["engine_name"]) == (
         "int8",
-        "already_quantised-int8.engine",
+        "already_quantised-int8.engine" if options else "already_quantised.engine",
     )
 
 
@@ -162,7 +163,20 @@ def test_quantised_weights_alone_draw_a_warning(model):
     graph = """(float[1,3,8,8] x) => (float[1,4,8,8] y) {
         wd = DequantizeLinear(w, step, zero) y = Conv<kernel_shape=[1,1]>(x, wd) }"""
     write_onnx(model, graph, w=np.ones((4, 3, 1, 1), np.int8), step=np.float32(1), zero=np.int8(0))
-    assert "computes in floating point" in plan("rtx").plan.warnings[0]
+    planned = plan("rtx").plan
+    assert "computes in floating point" in planned.warnings[0]
+    assert planned.strategy.tolerance == TOLERANCES["fp16"].error
+
+
+def test_a_detectors_qdq_nodes_are_not_pinned_with_its_decode():
+    source = write_detector(Path("float.onnx"), "yolov8")
+    feeds = [{"images": np.random.default_rng(0).random((1, 3, 128, 128), np.float32)}]
+    path = quantise(source, "detector.onnx", feeds, op_types_to_quantize=["Conv"], **ADVISED)
+    planned = plan("xavier-nx", path).plan
+    graph = planned.model.graph(planned.route)
+    pinned = {n.op_type for n in graph.proto.graph.node if n.output[0] in graph.fp32_tensors}
+    assert "Sigmoid" in pinned
+    assert not pinned & {"QuantizeLinear", "DequantizeLinear", "Conv"}
 
 
 def test_fp8_is_not_called_int8(model):

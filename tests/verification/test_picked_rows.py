@@ -114,3 +114,8 @@ def test_int8_is_blocked_before_any_build(detector, tmp_path):
         detector, "rtx", precision="int8", calib=calib, preprocessing=PREPROCESSING, out=tmp_path
     )
     assert (result.status, "a TopK or NMS reorders 'best'" in result.reason) == ("blocked", True)
+
+
+def test_a_count_is_not_joined_to_a_single_box():
+    one, two = ({"boxes": BOXES[:n], "count": np.array([1])} for n in (1, 2))
+    assert compare_rows([one], [two], [4], "fp16", [["boxes", "count"]]).status == "passed"

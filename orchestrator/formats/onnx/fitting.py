@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from onnx import defs, inliner, version_converter
+from onnx import defs, version_converter
 
 from orchestrator.capabilities import (
     TensorRTCapabilities,
@@ -17,7 +17,7 @@ from orchestrator.formats.base import Route
 from orchestrator.graph.graph import ONNX_ERRORS, Graph
 from orchestrator.graph.operators import is_in_some_version, parser_versions, support_of
 from orchestrator.graph.passes.expansions import expand_operators
-from orchestrator.graph.passes.folding import fold_constants
+from orchestrator.graph.passes.folding import fold_constants, inlined
 from orchestrator.graph.passes.instance_norm import expand_instance_norm
 from orchestrator.graph.passes.int8_weights import requantise_int8_weights
 from orchestrator.graph.passes.opset import lower_opset, raise_opset
@@ -25,6 +25,7 @@ from orchestrator.graph.passes.resize import resize_by_matrices
 from orchestrator.graph.passes.spelling import respell
 from orchestrator.graph.refusals import NOT_CONSTANT, ParserRefusal, find_refusals
 from orchestrator.graph.scopes import nodes_within
+from orchestrator.graph.topology import QDQ_OPS
 from orchestrator.text import first_few
 
 _INTEGER_OPERATORS = {
@@ -38,8 +39,7 @@ _INTEGER_OPERATORS = {
 }
 """With the QLinear family, what onnxruntime's quantiser writes for a CPU."""
 _CONVERSION_ERRORS = (version_converter.ConvertError, *ONNX_ERRORS)
-_QDQ = {"QuantizeLinear", "DequantizeLinear"}
-_NMS = {"NonMaxSuppression", "NonZero"}
+_NMS = {"NonMaxSuppression", "NonZero", "Trilu"}
 
 
 def fit_to_parser(graph: Graph, route: Route, name: str) -> Graph:
@@ -66,7 +66,7 @@ def try_fitting(graph: Graph, route: Route) -> tuple[Graph, list[ParserRefusal]]
     """The graph with every exact rewrite that the parser needs, and what it would still refuse."""
     tensorrt, support = route.tensorrt, support_of(route.tensorrt)
     opset = _nearest_opset(graph, tensorrt)
-    graph = expand_operators(respell(_without_functions(graph)), support, opset)
+    graph = expand_operators(respell(inlined(graph)), support, opset)
     refusals: list[ParserRefusal] = []
     if opset > graph.opset:
         graph = raise_opset(graph, opset)
@@ -92,7 +92,7 @@ def refuse_unknown_operators(graph: Graph, name: str) -> None:
 
 
 def _unknown_operators(graph: Graph) -> list[ParserRefusal]:
-    graph = _without_functions(graph)
+    graph = inlined(graph)
     functions = {function.name for function in graph.proto.functions}
     return [
         ParserRefusal.of("operator", node)
@@ -118,13 +118,6 @@ def _may_be_supplied(refusal: ParserRefusal, graph: Graph, route: Route) -> bool
     )
 
 
-def _without_functions(graph: Graph) -> Graph:
-    """A function that imports another opset than the model's stays."""
-    if not graph.proto.functions:
-        return graph
-    return replace(graph, proto=inliner.inline_local_functions(graph.proto))
-
-
 def _describe(refusals: Sequence[ParserRefusal]) -> str:
     """Each operator once, with its reasons and the first few of its nodes."""
     parts = []
@@ -142,9 +135,9 @@ def _advice(refusals: Sequence[ParserRefusal], graph: Graph, route: Route) -> It
         yield "It was quantised for a CPU."
         yield "Start from the float model, which --precision int8 and --calib can quantise."
         return
-    if subjects & _QDQ and "limit" in kinds:
+    if subjects & QDQ_OPS and "limit" in kinds:
         yield "Quantise it to int8 with zero points of 0, or start from the float model."
-    elif subjects & _NMS and any(n.op_type == "NonMaxSuppression" for n in graph.proto.graph.node):
+    elif _was_exported_with_nms(graph, subjects):
         yield "Export it without NMS: for Ultralytics, with nms=False."
     elif "input" in kinds:
         yield "Export it with a float32 input."
@@ -162,6 +155,13 @@ def _advice(refusals: Sequence[ParserRefusal], graph: Graph, route: Route) -> It
         yield "Change the model to avoid that."
     if newer := _first_version_that_reads(graph, refusals, route):
         yield _upgrade(route.tensorrt, newer)
+
+
+def _was_exported_with_nms(graph: Graph, refused: set[str]) -> bool:
+    """Ultralytics writes the NMS of oriented boxes with Trilu, and says so in its metadata."""
+    operators = {node.op_type for node in graph.proto.graph.node}
+    says_so = any("'nms': True" in str(entry.value) for entry in graph.proto.metadata_props)
+    return bool(refused & _NMS) and (says_so or "NonMaxSuppression" in operators)
 
 
 def _may_follow_from_a_shape(refusals: Sequence[ParserRefusal], graph: Graph) -> bool:

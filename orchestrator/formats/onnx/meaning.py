@@ -1,8 +1,9 @@
 """How an ONNX model is fed and read: from the user's options, and else from its metadata."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import get_args
 
 from orchestrator.data.constants import choose_constants, constant_tensors
 from orchestrator.data.files import read_names
@@ -11,7 +12,7 @@ from orchestrator.formats.onnx.metadata import Metadata
 from orchestrator.formats.onnx.shapes import ShapedGraph, is_channels_last
 from orchestrator.graph.graph import Graph, TensorSpec
 from orchestrator.graph.topology import reordered_outputs
-from orchestrator.heads import HEADS, RAW, head_for, head_of_preset
+from orchestrator.heads import RAW, head_for, head_of_preset
 from orchestrator.heads.base import DeclaredOutputs, Head
 from orchestrator.options import Constant, ModelOptions, Preprocessing, Preset, Size
 
@@ -154,11 +155,13 @@ def _require_network_size(head: Head, constants: Mapping[str, Constant]) -> None
             )
 
 
-def _fitting_presets(declared: DeclaredOutputs) -> Iterator[Preset]:
-    for preset in dict.fromkeys(name for head in HEADS.values() for name in head.presets):
+def _fitting_presets(declared: DeclaredOutputs) -> list[Preset]:
+    """Of those that fit, the ones that read the most outputs."""
+    read = {}
+    for preset in get_args(Preset):
         head = head_of_preset(preset).adapt(declared)
-        if head.select(declared.shapes) and not head.misfit(declared):
-            yield preset
+        read[preset] = 0 if head.misfit(declared) else len(head.select(declared.shapes))
+    return [preset for preset, count in read.items() if count == max(*read.values(), 1)]
 
 
 def _of_preset(preset: Preset) -> Preprocessing:

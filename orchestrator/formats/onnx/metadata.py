@@ -11,6 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.graph.graph import Graph
 from orchestrator.graph.topology import reordered_outputs
+from orchestrator.heads import head_of_preset
+from orchestrator.heads.base import DeclaredOutputs
 from orchestrator.options import KeypointShape, Preset, Size
 
 _MAX_VALUE_LENGTH = 1 << 22
@@ -55,6 +57,10 @@ def read_metadata(graph: Graph) -> Metadata:
     entries = {entry.key: entry.value for entry in graph.proto.metadata_props}
     tensors = tuple(spec.name for spec in (*graph.inputs, *graph.outputs))
     preset, exporter = _EXPORTERS.get(tensors, (None, None))
+    shapes = {spec.name: [side or -1 for side in spec.shape[1:]] for spec in graph.outputs}
+    # Others use these names too, with other shapes.
+    if preset and not head_of_preset(preset).adapt(DeclaredOutputs(shapes)).select(shapes):
+        preset = exporter = None
     names = _names(entries)
     if "stride" not in entries or not (names or "task" in entries):  # It is not Ultralytics'.
         return Metadata(preset=preset, names=names, exporter=exporter)

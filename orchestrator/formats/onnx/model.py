@@ -33,8 +33,9 @@ class OnnxModel(Model):
 
     @property
     def is_quantised(self) -> bool:
-        nodes = self.source.proto.graph.node
-        return any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in nodes)
+        from orchestrator.graph.topology import QDQ_OPS
+
+        return any(node.op_type in QDQ_OPS for node in self.source.proto.graph.node)
 
     def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
         self.refuse_native_route(options)
@@ -118,14 +119,18 @@ def find(name: str, folders: Sequence[Path], options: ModelOptions) -> list[Mode
 
 def _decode_tensors(graph: Graph) -> frozenset[str]:
     """A detector's box decode: all that lies between its last trained layers and its outputs."""
-    wanted = {spec.name for spec in graph.outputs}
+    from orchestrator.graph.topology import QDQ_OPS
+
+    nodes, wanted = graph.proto.graph.node, {spec.name for spec in graph.outputs}
+    trained = {*graph.weights, *(node.output[0] for node in nodes if node.op_type in QDQ_OPS)}
     decode: set[str] = set()
-    for node in reversed(graph.proto.graph.node):
+    for node in reversed(nodes):
         # YOLOv8's decode contains a small fixed convolution, which is not among the large weights.
         is_trained = node.op_type in ("Conv", "Gemm", "MatMul") and (
-            node.input[1] in graph.weights or len(node.input) > 2
+            node.input[1] in trained or len(node.input) > 2
         )
-        if wanted.intersection(node.output) and not is_trained:
+        # What the file has quantised cannot be in FP32.
+        if wanted.intersection(node.output) and not is_trained and node.op_type not in QDQ_OPS:
             decode.update(node.output)
             if node.op_type != "Shape":
                 wanted.update(node.input)

@@ -24,7 +24,7 @@ def fix_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | None]]) -> Grap
 
     Raises `InputError` if a node cannot take them.
     """
-    types = Propagation(_inlined(graph), shapes, _ANY_MODEL).types
+    types = Propagation(inlined(graph), shapes, _ANY_MODEL).types
     model = copy_of(graph.proto)
     for value in (value for value in model.graph.input if value.name in shapes):
         for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
@@ -37,7 +37,7 @@ def fix_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | None]]) -> Grap
 
 def require_runnable(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> None:
     """Raise `InputError` if a node cannot run when the named inputs have these shapes."""
-    Propagation(_inlined(graph), shapes, _ANY_MODEL)
+    Propagation(inlined(graph), shapes, _ANY_MODEL)
 
 
 def fold_constants(graph: Graph, name: str = _ANY_MODEL) -> Graph:
@@ -83,7 +83,8 @@ def _remaining_nodes(
     return kept[::-1], read
 
 
-def _inlined(graph: Graph) -> Graph:
+def inlined(graph: Graph) -> Graph:
+    """Without its functions, but for those that import another opset than the model's."""
     if not graph.proto.functions:
         return graph
     return replace(graph, proto=inliner.inline_local_functions(graph.proto))

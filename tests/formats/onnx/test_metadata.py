@@ -129,6 +129,7 @@ def test_an_engine_from_before_metadata_was_read_stays_cached(monkeypatch):
     assert "best for rtx: cached\n  model         read from the file: task pose, 3 classes" in shown
     record = orchestrator.read_manifest("engines/rtx/best.engine.json").model
     assert (record.layout, record.class_names, record.keypoints) == ("pose", NAMES, (2, 3))
+    assert [manifest.model for manifest in orchestrator.engines()] == [record]
 
 
 def test_another_task_in_the_metadata_is_not_the_same_engine():
@@ -193,3 +194,30 @@ def test_a_preset_settles_a_dynamic_channel_axis():
     with pytest.raises(orchestrator.InputError) as refusal:
         load(path, Options(size=32))
     assert "--size" not in refusal.value.remedy
+
+
+def test_an_exporters_names_on_other_shapes_imply_nothing():
+    text = """(float[1,3,5,5] input) => (float[1,15,5] dets, float[1,15] labels) {
+        dets = Reshape(input, rows) labels = ReduceMax<axes=[2], keepdims=0>(dets) }"""
+    model = load(write_onnx(Path("m.onnx"), text, rows=[1, 15, 5]), Options())
+    assert (model.layout, model.preprocessing, model.notes) == (None, None, ())
+
+
+def test_a_feature_map_beside_the_boxes_is_no_segmenter():
+    text = """(float[1,3,28,28] x) => (float[1,7,336] y, float[1,3,28,28] features) {
+        y = Reshape(x, columns) features = Relu(x) }"""
+    path = write_onnx(Path("m.onnx"), text, columns=[1, 7, 336])
+    assert load(path, Options(preset="yolov8")).classes == 3
+
+
+def test_a_classifiers_names_may_leave_out_the_background():
+    Path("names").write_text("\n".join("bcdefghij"))
+    images, path = shapes_pictures(Path("images"), 1), write_classifier(Path("m.onnx"))
+    [image] = orchestrator.run(path, images, preset="imagenet", size=32, names="names").images
+    assert all(name == ["background", *"bcdefghij"][kind] for kind, name, _ in image.top_classes)
+
+
+def test_boxes_in_pixels_are_not_taken_for_fractions():
+    path = write_detector(Path("m.onnx"), "end_to_end")
+    with pytest.raises(orchestrator.InputError, match="times its input's size"):
+        orchestrator.run(path, shapes_pictures(Path("images"), 1), preset="rtdetr")
