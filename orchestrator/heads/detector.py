@@ -1,10 +1,10 @@
 """What all detectors share. A subclass only says how its outputs hold boxes and scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar
 
-from orchestrator.arrays import Array, Tensors, item_of, np
+from orchestrator.arrays import Array, Tensors, np
 from orchestrator.errors import InputError
 from orchestrator.heads.base import Comparison, Head, combined, format_shapes
 from orchestrator.heads.detections import (
@@ -15,6 +15,14 @@ from orchestrator.heads.detections import (
     agreement,
     nms,
 )
+from orchestrator.heads.matching import (
+    LOWEST_SCORE,
+    MAX_SCORED_DETECTIONS,
+    MIN_OVERLAP,
+    by_image,
+    match_best_rows,
+    match_detections,
+)
 from orchestrator.heads.metrics import (
     Accuracy,
     MeanAveragePrecision,
@@ -23,42 +31,20 @@ from orchestrator.heads.metrics import (
     squared,
     worst_of,
 )
-from orchestrator.heads.tensors import SMALLEST_DETECTOR_SCALE, TOLERANCES, mismatch
-from orchestrator.options import Precision, Size
+from orchestrator.heads.tensors import SMALLEST_DETECTOR_SCALE, mismatch
+from orchestrator.options import Size
 from orchestrator.values import Check
 
-# INT8's are for an engine against its own Q/DQ graph, in which one flipped step spreads.
-SCORE_TOLERANCES: dict[Precision, float] = {"fp32": 0.002, "fp16": 0.03, "int8": 0.15}
-UNMATCHED_SHARES: dict[Precision, float] = {"fp32": 0.05, "fp16": 0.05, "int8": 0.2}
-MEDIAN_IOUS: dict[Precision, float] = {"fp32": 0.98, "fp16": 0.9, "int8": 0.7}
-MIN_MATCHES_FOR_MEDIAN = 5
-LOWEST_SCORE = 0.01
-MAX_SCORED_DETECTIONS = 100
 DOUBTFUL_SCORE = 0.15
 """Without labels, FP32's detections from here up to the usual threshold are ignored in mAP."""
-CUT_OFF_MARGIN = 2
-"""A row whose score is this many times the last row's is not one that rounding can push out."""
-
-
-class ImageOutputs(NamedTuple):
-    """One image's outputs, with no batch axis."""
-
-    expected: Tensors
-    actual: Tensors
-    size: Size
-
-
-class _Match(NamedTuple):
-    score_gap: float
-    iou: float
 
 
 class DetectorHead(Head, ABC):
     is_detector = True
     fp32_postprocessing = True
     smallest_scale = SMALLEST_DETECTOR_SCALE
-    min_overlap: ClassVar[float] = 0.8
-    """The IoU and `similarity` at which an engine's detection matches the reference's."""
+    min_overlap: ClassVar[float] = MIN_OVERLAP
+    """The IoU at which an engine's box matches the reference's."""
     similarity_of: ClassVar[str | None] = None
     """What `similarity` compares, if that is more than upright boxes: `mask`, for example."""
 
@@ -107,10 +93,10 @@ class DetectorHead(Head, ABC):
             return Check.judged(problem)
         if run.precision == "int8" and not run.is_prequantised:
             return super().compare(run)  # It only catches nonsense. The gate judges the rest.
-        images = list(_by_image(run, samples_only=False))
-        found = self.match(images, run.precision, run.tolerance)
+        images = list(by_image(run, samples_only=False))
+        found = match_detections(self, images, run.precision, run.tolerance)
         if found.status == "not_run":
-            found = self._match_best_rows(images, run)
+            found = match_best_rows(self, images, run)
         if found.status == "not_run":
             plain = super().compare(run)
             return plain if plain.status == "failed" or "rows" in plain.figures else found
@@ -124,70 +110,8 @@ class DetectorHead(Head, ABC):
             for name in want:
                 if name not in have or have[name].size != want[name].size:
                     return Check.judged(f"{name} does not have the reference's size")
-        images = list(_by_image(run, samples_only=samples_only))
-        return self.match(images, run.precision, run.tolerance)
-
-    def match(
-        self, images: Sequence[ImageOutputs], precision: Precision, limit: float | None = None
-    ) -> Check:
-        """Image by image, each side's detections must be among the other side's candidates.
-
-        Candidates are searched, not detections, since NMS turns tiny changes into large ones.
-        """
-        tolerance = _score_tolerance(precision, limit)
-        in_reference, matches = 0, []
-        for want, have, size in images:
-            wanted, got = (self.detect(o, size, SCORE_THRESHOLD + tolerance) for o in (want, have))
-            self.require_plausible(wanted)
-            in_reference += len(wanted)
-            matches += self._nearest(wanted, self.candidates(have, size), LOWEST_SCORE)
-            matches += self._nearest(got, self.candidates(want, size), LOWEST_SCORE)
-        gaps = [match.score_gap for match in matches]
-        ious = [match.iou for match in matches if match.score_gap <= tolerance]
-        unmatched = len(gaps) - len(ious)
-        failure = None
-        if unmatched > UNMATCHED_SHARES[precision] * len(gaps):
-            also = f" and {self.similarity_of}" if self.similarity_of else ""
-            failure = (
-                f"{unmatched} of the {len(gaps)} detections of engine and reference have no match "
-                f"of their class{also} in the other, with a score within {tolerance:g}"
-            )
-        elif _are_misplaced(ious, precision, limit):
-            failure = f"matching boxes overlap by a median IoU of only {np.median(ious):.3g}"
-        elif not in_reference:
-            return Check.not_run("the reference detects nothing in these pictures")
-        return Check.judged(
-            failure,
-            pictures=len(images),
-            detections=in_reference,
-            unmatched=unmatched,
-            score_error=max((gap for gap in gaps if gap <= tolerance), default=0.0),
-            tolerance=tolerance,
-        )
-
-    def _match_best_rows(self, images: Sequence[ImageOutputs], run: Comparison) -> Check:
-        """With nothing to detect, the rows that score clearly above the rest must still agree."""
-        tolerance, gaps = _score_tolerance(run.precision, run.tolerance), []
-        for want, have, size in images:
-            wanted, got = self.candidates(want, size), self.candidates(have, size)
-            cut_off = CUT_OFF_MARGIN * wanted.scores.min(initial=np.inf)
-            best = wanted.select(wanted.scores > cut_off).best_first()
-            nearest = self._nearest(best.select(slice(MAX_SCORED_DETECTIONS)), got, 0)
-            gaps += [match.score_gap for match in nearest]
-        matched = sum(gap <= tolerance for gap in gaps)
-        if not gaps:
-            return Check.not_run(
-                "the reference detects nothing; give --samples images with objects"
-            )
-        summary = f"{matched} of the reference's {len(gaps)} best rows match; none is a detection"
-        allowed = max(TOLERANCES[run.precision].wrong_labels * len(gaps), 1)
-        is_wrong = len(gaps) - matched > allowed or not matched
-        return Check.judged(
-            f"only {summary}" if is_wrong else None,
-            summary=summary,
-            rows=len(gaps),
-            matched=matched,
-        )
+        images = list(by_image(run, samples_only=samples_only))
+        return match_detections(self, images, run.precision, run.tolerance)
 
     def score(
         self, pairs: OutputPairs, size: Size, truths: Sequence[GroundTruth] | None = None
@@ -228,39 +152,3 @@ class DetectorHead(Head, ABC):
             rows = after.best_first().select(slice(3 * MAX_SCORED_DETECTIONS))
             moved += squared(1 - self.similarity(wanted, rows).max(axis=1, initial=0))
         return moved
-
-    def _nearest(self, found: Detections, rows: Detections, lowest: float) -> list[_Match]:
-        """For each detection, how near the rows of its class and place come to it."""
-        rows = rows.select(rows.scores > lowest)
-        ious = agreement(found.boxes, rows.boxes)
-        alike = (ious >= self.min_overlap) & (found.classes[:, None] == rows.classes)
-        if self.similarity_of:
-            near = alike.any(axis=0)
-            alike[:, near] &= self.similarity(found, rows.select(near)) >= DetectorHead.min_overlap
-        gaps = np.where(alike, np.abs(found.scores[:, None] - rows.scores), np.inf)
-        best = gaps.min(axis=1, initial=np.inf), np.where(alike, ious, 0).max(axis=1, initial=0)
-        return [_Match(float(gap), float(iou)) for gap, iou in zip(*best, strict=True)]
-
-
-def _are_misplaced(ious: Sequence[float], precision: Precision, limit: float | None) -> bool:
-    """NMS may keep another box of an object now and then, but not of most objects."""
-    if len(ious) < (1 if precision == "fp32" else MIN_MATCHES_FOR_MEDIAN):
-        return False
-    loosened = max(_score_tolerance(precision, limit) / SCORE_TOLERANCES[precision], 1)
-    return bool(1 - np.median(ious) > (1 - MEDIAN_IOUS[precision]) * loosened)
-
-
-def _score_tolerance(precision: Precision, limit: float | None) -> float:
-    """A user's limit on the error moves that on scores with it."""
-    usual = SCORE_TOLERANCES[precision]
-    if limit is None or precision == "int8":
-        return usual
-    return min(usual * limit / TOLERANCES[precision].error, SCORE_THRESHOLD)
-
-
-def _by_image(run: Comparison, *, samples_only: bool) -> Iterator[ImageOutputs]:
-    feeds = zip(run.expected, run.actual, run.samples, run.batches, run.sizes, strict=True)
-    for want, have, samples, batch, size in feeds:
-        shaped = {name: have[name].reshape(tensor.shape) for name, tensor in want.items()}
-        for index in range(samples or (0 if samples_only else batch)):
-            yield ImageOutputs(item_of(want, index, batch), item_of(shaped, index, batch), size)

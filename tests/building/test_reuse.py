@@ -165,6 +165,7 @@ def test_new_samples_are_run_and_judged(board):
         (0.8, {"labels": "coco.json"}, "names", "run"),
         (0.8, {"labels": "samples"}, "labels", "run"),
         (0.8, {}, "samples", "run"),
+        (0.8, {"calib": "user.cache"}, "tolerance", "run"),
         (0.8, {"samples": "calib"}, "samples", "build"),
         (0.8, {"samples": None}, "samples", "build"),
         (0.8, {"calib": "user.cache"}, "samples", "build"),

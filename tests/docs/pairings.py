@@ -81,8 +81,8 @@ def ssd(folder):
 PAIRINGS = [
     Pairing("DarkNet YOLO", "`--decode graph`", write_model, {"decode": "graph"}, True),
     Pairing("DarkNet YOLO", "`--decode plugin`", write_model, {"decode": "plugin"}, True),
-    Pairing("DarkNet YOLOv2", "`--decode graph`", write_region),
-    Pairing("Any ONNX", "", onnx),
+    Pairing("DarkNet YOLOv2", "`--decode graph`", write_region, {}, True),
+    Pairing("Any ONNX", "", onnx, {}, True),
     Pairing("Caffe", "`--route native`", caffe, {"route": "native"}, True),
     Pairing("Caffe", "`--route onnx`", caffe, {"route": "onnx"}, True),
     Pairing("Caffe-SSD", "`--route native`", write_ssd, {"route": "native"}),

@@ -8,7 +8,7 @@ import orchestrator
 from orchestrator.formats.onnx.model import load
 from orchestrator.heads import HEADS, head_for
 from orchestrator.heads.detections import Detections
-from orchestrator.heads.detector import ImageOutputs
+from orchestrator.heads.matching import ImageOutputs, match_detections
 from orchestrator.heads.oriented import probiou
 from orchestrator.options import Options, Size
 from orchestrator.verification.verifier import Verifier
@@ -141,7 +141,7 @@ def test_boxes_that_all_lie_a_little_aside_fail(files, images, precision, shift)
 def test_a_box_with_no_area_matches_itself():
     rows = {"y": np.float32([[60, 60, 40, 40, 0.9, 0], [9, 9, 9, 30, 0.8, 1]])}
     head, size = head_for("end_to_end"), Size(100, 100)
-    assert head.match([ImageOutputs(rows, rows, size)], "fp32").status == "passed"
+    assert match_detections(head, [ImageOutputs(rows, rows, size)], "fp32").status == "passed"
     assert head.score([(rows, rows)], size).fp32 == 100
 
 

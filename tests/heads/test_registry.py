@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.heads import HEADS, RAW, head_for, head_of_preset
-from orchestrator.heads.detector import ImageOutputs
+from orchestrator.heads.matching import ImageOutputs, match_detections
 from orchestrator.options import Layout, Preset, Size
 from tests.support.data import ROOT
 
@@ -32,7 +32,7 @@ def test_the_contributing_pages_head_verifies_and_scores():
     moved = rows + np.array([50, 0, 50, 0, 0, 0], np.float32)
     assert head.detect({"y": rows}, size).boxes[0] == pytest.approx([0.1, 0.1, 0.3, 0.5])
     images = [ImageOutputs({"y": rows}, {"y": other}, size) for other in (rows[::-1], moved)]
-    verdicts = [head.match([image], "fp16").status for image in images]
+    verdicts = [match_detections(head, [image], "fp16").status for image in images]
     assert verdicts == ["passed", "failed"]
     assert head.score([({"y": rows}, {"y": moved})], size).drop == 100
     with pytest.raises(InputError, match="do not have the corners layout"):

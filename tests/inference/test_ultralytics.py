@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import orchestrator
+from orchestrator.capabilities import capabilities_of
+from orchestrator.formats.base import Route
+from orchestrator.formats.onnx.model import load
+from orchestrator.fp16.simulation import Fp16Simulation
+from orchestrator.options import Options
+from orchestrator.verification.verifier import Verifier
 from tests.support.data import DATA, needs_data
+from tests.support.requirements import slow
 
 pytestmark = needs_data
 FOLDER = DATA / "ultralytics"
@@ -56,3 +63,16 @@ def test_classes():
     for image, answer in results_of("yolo11-cls"):
         assert image.top_classes[0][0] == np.argmax(answer["probabilities"])
         assert image.probabilities == pytest.approx(answer["probabilities"], abs=0.01)
+
+
+@slow
+@pytest.mark.parametrize("name", ["yolo26-end2end", "yolo11-seg", "yolo11-nms"])
+def test_simulated_fp16_passes_by_its_detections(name):
+    model = load(FOLDER / f"{name}.onnx", Options())
+    verifier = Verifier(model, FOLDER / "pictures")
+    simulation = Fp16Simulation(model.graph(Route("onnx", capabilities_of("8.5.2"))))
+    outputs = [simulation(feed.tensors) for feed in verifier.feeds]
+    assert verifier.check_accuracy(outputs, "fp16").status == "passed"
+    detections = verifier.check_detections(outputs, "fp16")
+    assert (detections.status, detections.figures["detections"]) == ("passed", 13)
+    assert detections.figures["score_error"] > 1e-5

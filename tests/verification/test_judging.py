@@ -8,7 +8,7 @@ from orchestrator.errors import BuildFailed
 from orchestrator.formats.onnx.model import load
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.heads import head_for
-from orchestrator.heads.detector import ImageOutputs
+from orchestrator.heads.matching import ImageOutputs, match_detections
 from orchestrator.options import Options, Size
 from orchestrator.values import Tensor
 from orchestrator.verification.verifier import Verifier, compare_bindings
@@ -68,7 +68,7 @@ def test_boxes_in_pixels_do_not_hide_wrong_scores():
 )
 def test_detections(expected, actual, status):
     image = ImageOutputs({"y": expected}, {"y": actual}, Size(1, 1))
-    assert head_for("darknet").match([image], "fp16").status == status
+    assert match_detections(head_for("darknet"), [image], "fp16").status == status
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from orchestrator.capabilities import capabilities_of
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.caffe.model import load
 from orchestrator.graph.reference import Reference
-from orchestrator.heads.detector import ImageOutputs
+from orchestrator.heads.matching import ImageOutputs, match_detections
 from orchestrator.options import Options, Preprocessing, Size
 from tests.support.caffe import declare_input, layer, write_caffe
 from tests.support.caffe_layers import opencv_output
@@ -147,7 +147,7 @@ def test_the_native_routes_clipped_boxes_match_the_reference(tmp_path):
     rows = used_rows(model.reference())
     clipped = np.hstack([rows[:, :3], rows[:, 3:].clip(0, 1)])
     image = ImageOutputs({"rows": rows}, {"rows": clipped}, Size(64, 48))
-    assert model.head.match([image], "fp32").status == "passed"
+    assert match_detections(model.head, [image], "fp32").status == "passed"
 
 
 def test_a_prototxt_that_was_adapted_for_tensorrt_keeps_its_second_top(tmp_path):
