@@ -43,19 +43,19 @@ class BuildRequest:
         """A stored manifest, with what an earlier version did not read from the model's file."""
         model, record = self.plan.model, manifest.model
         build = manifest.build.model_copy(update={"precision": self.plan.strategy.precision})
-        if not model.notes or not model.head.agrees_with(record.layout):
+        if not model.notes:
             return manifest.model_copy(update={"build": build})
         checks = manifest.checks
-        if model.head.is_detector and not record.layout:
+        if model.head.is_detector and not (record.layout and model.head.agrees_with(record.layout)):
             reason = (
-                "its layout was not read when it was built; `engines verify --samples` checks them"
+                "its layout was not known when it was built; `engines verify --samples` checks them"
             )
             checks = checks | {"detections": Check.not_run(reason)}
         preprocessing = model.preprocessing and model.preprocessing.model_dump(mode="json")
         facts = {
             "layout": model.layout,
             "preprocessing": record.preprocessing or preprocessing,
-            "classes": record.classes or model.describe().get("classes"),
+            "classes": model.describe().get("classes"),
             "class_names": record.class_names or model.names,
             "keypoints": model.head.keypoints,
             "constants": model.constant_values(),

@@ -118,7 +118,8 @@ def _model_of(manifest: Manifest, options: Options, context: Context) -> Model |
     record = manifest.model
     hashes = {role: file.sha256 for role, file in record.files.items()}
     try:
-        model_set = find_models(record.source, options, Config(), [Path(f) for f in record.folders])
+        folders = [Path(folder) for folder in record.folders]
+        model_set = find_models(record.source, options, Config(), folders, stored=True)
         for model in model_set.models:
             if file_digests(model, context.store.digests) == hashes:
                 return model

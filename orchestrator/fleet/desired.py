@@ -260,7 +260,7 @@ class DesiredState:
         options, export = deployment.models[name], deployment.exports.get(name)
         variant = name, options.model_dump_json(exclude_unset=True), export
         if variant not in self._declared:
-            found = find_models(name, options, self._context.config)
+            found = find_models(name, options, self._context.config, stored=True)
             self._declared[variant] = [self._declare(found, each, export) for each in found.models]
         return self._declared[variant]
 

@@ -22,6 +22,7 @@ from orchestrator.options import (
     ModelOptions,
     Options,
     Preprocessing,
+    Preset,
     RouteName,
     ShapeRange,
 )
@@ -30,6 +31,13 @@ if TYPE_CHECKING:
     from orchestrator.data.batches import Batcher
     from orchestrator.graph.graph import Graph
     from orchestrator.job_format import CaffeSource, UffSource, UffSpec
+
+
+class OtherTask(InputError):
+    """The preset `yolov8`, for a file of another task. It once was the only preset for those."""
+
+    preset: Preset
+    """The one that the file implies."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.config.load import Config, changed_paths, resolve_path
 from orchestrator.errors import InputError, suggest
 from orchestrator.formats import caffe, darknet, modnet, onnx, ssd
-from orchestrator.formats.base import Model
+from orchestrator.formats.base import Model, OtherTask
 from orchestrator.options import Options
 
 # A conventional name is looked up in this order.
@@ -33,11 +33,17 @@ class ModelSet:
 
 
 def find_models(
-    spec: str | Path, overrides: Options, config: Config, folders: Sequence[Path] = ()
+    spec: str | Path,
+    overrides: Options,
+    config: Config,
+    folders: Sequence[Path] = (),
+    *,
+    stored: bool = False,
 ) -> ModelSet:
     """`spec` is a name in orchestrate.toml, a file or a conventional name.
 
-    What `overrides` sets explicitly wins over orchestrate.toml.
+    What `overrides` sets explicitly wins over orchestrate.toml. They are `stored` if they come from
+    a deployment or a manifest, and not from the caller.
     """
     source, name, options, root = str(spec), None, overrides, Path.cwd()
     if config.path and (entry := config.models.get(source)):
@@ -48,11 +54,22 @@ def find_models(
             source = str(resolve_path(config.path, source))
     options = options.model_copy(update=changed_paths(options, Path.absolute))
     folders = tuple(folder.absolute() for folder in folders or (root, root / "models"))
-    if _is_path(source):
-        path = Path(source).absolute()
-        models, source = [_load(path, options, name)], str(path)
-    else:
-        models = _find(source, folders, options, config)
+    source = str(Path(source).absolute()) if _is_path(source) else source
+
+    def load(chosen: Options) -> list[Model]:
+        if _is_path(source):
+            return [_load(Path(source), chosen, name)]
+        return _find(source, folders, chosen, config)
+
+    try:
+        models = load(options)
+    except OtherTask as error:
+        if overrides.preset and not stored:
+            raise
+        # What users stored must still open, under the key that it had.
+        note = f"the preset yolov8 does not fit, so it is read as {error.preset}"
+        corrected = load(options.model_copy(update={"preset": error.preset}))
+        models = [replace(model, notes=(note, *model.notes[1:])) for model in corrected]
     if options.precision == "int8" and not options.calib and all(m.is_quantised for m in models):
         # Such a model is INT8 anyway, so both ways of asking get one key and one engine.
         kept = options.model_fields_set - {"precision"}

@@ -8,6 +8,7 @@ from typing import get_args
 from orchestrator.data.constants import choose_constants, constant_tensors
 from orchestrator.data.files import read_names
 from orchestrator.errors import InputError
+from orchestrator.formats.base import OtherTask
 from orchestrator.formats.onnx.metadata import Metadata
 from orchestrator.formats.onnx.shapes import ShapedGraph, is_channels_last
 from orchestrator.graph.graph import Graph, TensorSpec
@@ -16,6 +17,7 @@ from orchestrator.heads import RAW, head_for, head_of_preset
 from orchestrator.heads.base import DeclaredOutputs, Head
 from orchestrator.options import Constant, ModelOptions, Preprocessing, Preset, Size
 
+_OTHER_TASKS = ("yolo-seg", "yolo-pose", "yolo-obb")
 _AS_TENSORS = "its outputs are taken as plain tensors"
 
 
@@ -137,7 +139,12 @@ def _choose_head(
             fitting = ", ".join(_fitting_presets(declared))
             remedy = "For plain tensors, declare only `preprocessing` in orchestrate.toml."
             remedy = f"These presets fit its outputs: {fitting}. {remedy}" if fitting else remedy
-        raise InputError(f"{path} is not laid out as {head.layout} is: {problem}.", remedy)
+        cause = f"{path} is not laid out as {head.layout} is: {problem}."
+        if options.preset == "yolov8" and metadata.preset in _OTHER_TASKS and not doubt:
+            error = OtherTask(cause, remedy)
+            error.preset = metadata.preset
+            raise error
+        raise InputError(cause, remedy)
     if options.keypoints and not head.keypoints:
         raise InputError(f"{path} is not read as a pose model.", "Add --preset yolo-pose.")
     classes = head.class_count(declared.shapes) or in_file.classes

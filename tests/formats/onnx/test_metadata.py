@@ -6,11 +6,14 @@ import onnx
 import pytest
 
 import orchestrator
+from orchestrator.config.load import Config
+from orchestrator.formats.lookup import find_models
 from orchestrator.formats.onnx import metadata
 from orchestrator.formats.onnx.model import load
 from orchestrator.options import Options
 from orchestrator.verification.verifier import Verifier
 from tests.support.cli import orchestrate
+from tests.support.data import DATA, needs_data
 from tests.support.detectors import NAMES, write_detector
 from tests.support.onnx_models import edit_onnx, write_classifier, write_onnx
 from tests.support.requirements import require_rtx
@@ -221,3 +224,33 @@ def test_boxes_in_pixels_are_not_taken_for_fractions():
     path = write_detector(Path("m.onnx"), "end_to_end")
     with pytest.raises(orchestrator.InputError, match="times its input's size"):
         orchestrator.run(path, shapes_pictures(Path("images"), 1), preset="rtdetr")
+
+
+def test_a_stored_yolov8_preset_gives_way_to_the_files_task_and_keeps_its_engine(monkeypatch):
+    require_rtx()
+    write_detector(Path("m.onnx"), "pose")
+    Path("orchestrate.toml").write_text('[models.people]\nsource = "m.onnx"\npreset = "yolov8"\n')
+    with monkeypatch.context() as earlier:
+        earlier.setattr(metadata, "read_metadata", lambda *_: metadata.Metadata())
+        [old] = orchestrator.build("people", "rtx")
+    [new] = orchestrator.build("people", "rtx")
+    assert (old.manifest.model.layout, old.manifest.model.classes) == ("yolov8", 9)
+    assert (new.status, new.manifest.model.layout, new.manifest.model.classes) == (
+        "cached",
+        "pose",
+        3,
+    )
+    with pytest.raises(orchestrator.InputError, match="9 classes for 3 names"):
+        orchestrator.build("people", "rtx", preset="yolov8")
+    deployed = find_models("m.onnx", Options(preset="yolov8"), Config(), stored=True)
+    assert deployed.models[0].layout == "pose"
+
+
+@needs_data
+def test_the_reported_model_with_two_inputs():
+    path, images = DATA / "onnx-cases" / "two_inputs.onnx", shapes_pictures(Path("images"), 1)
+    sized, declared = (
+        orchestrator.run(path, images, preprocessing={}, constant=each).images[0].outputs["boxes"]
+        for each in ((), "sizes=64,16")
+    )
+    assert declared / sized == pytest.approx([2, 0.5])
