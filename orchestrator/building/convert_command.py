@@ -5,7 +5,6 @@ from tempfile import TemporaryDirectory
 
 from orchestrator.building.conversion import fitted_graph, write_graph
 from orchestrator.building.copies import input_copies
-from orchestrator.building.pinning import with_pins
 from orchestrator.capabilities import oldest_capabilities
 from orchestrator.errors import Blocked, InputError
 from orchestrator.events import BuildLog
@@ -58,7 +57,10 @@ def _write_model(
                 "An ONNX file cannot hold the YOLO plugin, which the builder adds.",
                 "Use --decode graph, with --generation trt7 or later.",
             )
-        graph = with_pins(model, options, graph, BuildLog()).graph
+        if options.precision != "fp32":
+            from orchestrator.building.pinning import with_pins  # It loads onnxruntime and OpenCV.
+
+            graph = with_pins(model, options, graph, BuildLog()).graph
         if not is_fp32 and strategy_for(options).rewrites_graph(route):
             strategy = strategy_for(copies.of_data(original, options))
             inputs = copies.build_inputs(model, route, graph, store.root, BuildLog())

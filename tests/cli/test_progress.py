@@ -9,6 +9,7 @@ import pytest
 from orchestrator.cli.progress import LogView
 from orchestrator.events import Reporter
 from tests.support.cli import orchestrate
+from tests.support.shapes import SHAPES_CFG
 
 
 def test_a_log_gets_stages_a_heartbeat_and_no_control_characters(capsys, monkeypatch):
@@ -70,3 +71,13 @@ def test_the_shell_completes_commands_and_flags():
 
     assert complete("fle") == ["fleet"]
     assert complete("build", "--prec") == ["--precision"]
+
+
+def test_converting_in_fp32_loads_no_runtime(tmp_path):
+    """They would add half to its memory."""
+    script = (
+        "import sys, orchestrator; orchestrator.convert(*sys.argv[1:]);"
+        "print({'cv2', 'onnxruntime'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, SHAPES_CFG, tmp_path / "m.onnx"]
+    assert subprocess.check_output(command, text=True) == "set()\n"
