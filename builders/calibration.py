@@ -89,10 +89,8 @@ class CalibrationSession:
 
 def _fitted(constant: np.ndarray, tensor: Binding) -> np.ndarray:
     """In the network's own type, since parsers before TensorRT 10 turn int64 into int32."""
-    if constant.ndim and tensor.shape:
-        constant = constant[
-            : tensor.shape[0]
-        ]  # An implicit batch is calibrated an image at a time.
+    if constant.ndim and tensor.shape:  # An implicit batch is calibrated an image at a time.
+        constant = constant[: tensor.shape[0]]
     if constant.size != np.prod(tensor.shape):
         raise JobError(
             f"The constant for {tensor.name} is {list(constant.shape)}, "

@@ -189,8 +189,8 @@ def _show_reports(console: Console, reports: Sequence[dict[str, Any]], **more: o
 def _describe(report: dict[str, Any]) -> Iterator[str]:
     from orchestrator.cli.summaries import describe_plan, fields
 
-    faults = [*report["blocked"].values(), *filter(None, [report.get("error")])]
-    is_sound = all(fault["exit_code"] != InputError.exit_code for fault in faults)
+    codes = [fault["exit_code"] for fault in report["blocked"].values()]
+    is_sound = "error" not in report and InputError.exit_code not in codes
     yield (
         f"{report['model']}: a sound {report['format']} model"
         if is_sound

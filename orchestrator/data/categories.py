@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from orchestrator.text import printable
+from orchestrator.text import first_few, printable
 
 Category = dict[str, Any]
-_MAX_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -79,14 +78,9 @@ def _warnings(guessed: Sequence[str], unknown: Sequence[str], classes: ModelClas
     if guessed:
         cause = "not among the model's class names" if classes.names else "with no names to match"
         warnings.append(
-            f"Categories {cause} are taken in the order of their ids: {_first_few(guessed)}. "
+            f"Categories {cause} are taken in the order of their ids: {first_few(guessed)}. "
             "If that is wrong, so is mAP. Give --names the categories' names in the model's order."
         )
     if unknown:
-        warnings.append(f"Categories that the model lacks are left out: {_first_few(unknown)}.")
-    return warnings
-
-
-def _first_few(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
-    return printable(", ".join(items[:_MAX_NAMED])) + more
+        warnings.append(f"Categories that the model lacks are left out: {first_few(unknown)}.")
+    return list(map(printable, warnings))

@@ -36,9 +36,7 @@ class ExportedEngine:
         declared = DeclaredOutputs(
             self.shapes, head.includes_nms, keypoints=keypoints and KeypointShape(*keypoints)
         )
-        adapted = head.adapt(declared)
-        # Shapes alone can suggest another form of the family, but the manifest has settled that.
-        return adapted if type(adapted) is type(head) else head
+        return head.configured(declared)
 
     @property
     def inputs(self) -> list[Tensor]:

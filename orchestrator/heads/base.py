@@ -99,6 +99,11 @@ class Head:
         """The head for this file, where a family of models is exported in several forms."""
         return self
 
+    def configured(self, declared: DeclaredOutputs) -> "Head":
+        """As `adapt`, but it takes only the file's settings, and never another layout."""
+        adapted = self.adapt(declared)
+        return adapted if type(adapted) is type(self) else self
+
     def misfit(self, declared: DeclaredOutputs) -> str | None:
         """Why an ONNX file's outputs cannot have this layout, as a clause."""
         found = self.class_count(declared.shapes)

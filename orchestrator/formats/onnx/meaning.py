@@ -118,9 +118,12 @@ def _choose_head(
     suggested = head_of_preset(metadata.preset).adapt(in_file) if metadata.preset else RAW
     doubt = suggested.misfit(in_file)
     read = f"read from the file: {metadata}" if str(metadata) else None
-    if options.layout or options.preset:
-        head = _asked_for(options, declared)
+    if options.layout:
+        head = head_for(options.layout).configured(declared)
         note = read and f"{read}; the layout is {head.layout}, as asked"
+    elif options.preset:
+        head = head_of_preset(options.preset).adapt(declared)
+        note = read and f"{read}; the preset is {options.preset}, as asked"
     elif suggested is RAW:
         head, note = RAW, read and f"{read}; {_AS_TENSORS}"
     elif doubt and suggested.adapt(declared).misfit(declared):
@@ -173,13 +176,3 @@ def _fitting_presets(declared: DeclaredOutputs) -> list[Preset]:
 
 def _of_preset(preset: Preset) -> Preprocessing:
     return head_of_preset(preset).presets[preset]
-
-
-def _asked_for(options: ModelOptions, declared: DeclaredOutputs) -> Head:
-    if not options.layout:
-        assert options.preset
-        return head_of_preset(options.preset).adapt(declared)
-    head = head_for(options.layout)
-    adapted = head.adapt(declared)
-    # A layout names one form of a family, so it takes settings from the file but not another form.
-    return adapted if type(adapted) is type(head) else head
