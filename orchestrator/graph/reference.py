@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +41,8 @@ class Interpreter:
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._session_for = lru_cache(_KEPT_SESSIONS)(self._new_session)
+        # Not a method: in a reference cycle, the sessions' threads would outlive the interpreter.
+        self._session_for = lru_cache(_KEPT_SESSIONS)(partial(_new_session, topology.graph.proto))
         self._last_readers = {
             name: index for index, node in enumerate(topology.nodes) for name in self._reads(node)
         }
@@ -94,25 +95,26 @@ class Interpreter:
             or name in topology.activations
         ]
 
-    def _new_session(
-        self, serialised: bytes, types: Sequence[tuple[str, np.dtype[np.generic]]]
-    ) -> onnxruntime.InferenceSession:
-        node, whole = onnx.NodeProto.FromString(serialised), self._topology.graph.proto
-        inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
-            for name, dtype in types
-        ]
-        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        model = helper.make_model(
-            helper.make_graph([node], "node", inputs, outputs),
-            opset_imports=whole.opset_import,
-            ir_version=whole.ir_version,
-            functions=whole.functions,
-        )
-        options = _options()
-        options.enable_cpu_mem_arena = False
-        options.intra_op_num_threads = _NODE_THREADS
-        return _open(model.SerializeToString(), options)
+
+def _new_session(
+    whole: onnx.ModelProto, serialised: bytes, types: Sequence[tuple[str, np.dtype[np.generic]]]
+) -> onnxruntime.InferenceSession:
+    node = onnx.NodeProto.FromString(serialised)
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+        for name, dtype in types
+    ]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    model = helper.make_model(
+        helper.make_graph([node], "node", inputs, outputs),
+        opset_imports=whole.opset_import,
+        ir_version=whole.ir_version,
+        functions=whole.functions,
+    )
+    options = _options()
+    options.enable_cpu_mem_arena = False
+    options.intra_op_num_threads = _NODE_THREADS
+    return _open(model.SerializeToString(), options)
 
 
 def _options() -> onnxruntime.SessionOptions:

@@ -1,6 +1,7 @@
 """The store and the published folder, after `kill -9` or a full disk at every step."""
 
 import errno
+import gc
 import os
 import shutil
 import signal
@@ -45,6 +46,7 @@ def fill_the_disk():
 def survives(root, disaster, step):
     """Replace the engine in a child process, which meets the disaster at its nth file operation."""
     if not (child := os.fork()):
+        gc.disable()  # Freeing another test's onnxruntime session would wait for its lost threads.
         steps = count()
         sys.addaudithook(lambda event, _: event in WRITES and next(steps) == step and disaster())
         try:
