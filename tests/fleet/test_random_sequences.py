@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
+from hypothesis.errors import FlakyFailure
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -381,5 +382,9 @@ def test_it_fails_without_a_fix(
     tmp_path, monkeypatch, owner, name, without_the_fix, broken_promise
 ):
     monkeypatch.setattr(owner, name, without_the_fix)
-    with pytest.raises(AssertionError, match=broken_promise):
+    # Hypothesis replays a failure, and wraps it if the replay goes another way.
+    with pytest.raises((AssertionError, FlakyFailure)) as raised:
         run_sequences(tmp_path, 200)
+    failure = getattr(raised.value, "exceptions", [raised.value])[0]
+    assert isinstance(failure, AssertionError)
+    assert broken_promise in str(failure)
