@@ -86,6 +86,11 @@ class Graph:
     def outputs(self) -> list[TensorSpec]:
         return [spec_of(value) for value in self.proto.graph.output]
 
+    @property
+    def item_shapes(self) -> dict[str, list[int]]:
+        """Each output's shape for one item of the batch, with -1 for an unknown length."""
+        return {spec.name: [side or -1 for side in spec.shape[1:]] for spec in self.outputs}
+
     def to_proto(self) -> onnx.ModelProto:
         """The whole model in memory."""
         model = copy_of(self.proto)

@@ -104,8 +104,7 @@ def _classes_of(model: Model, reference: Graph, options: Options) -> ModelClasse
     head, names = model.head, model.class_names(options)
     count = model.describe().get("classes")
     if not count and not head.has_background_class:
-        shapes = {spec.name: [side or -1 for side in spec.shape[1:]] for spec in reference.outputs}
-        count = len(names) or head.class_count(shapes)
+        count = len(names) or head.class_count(reference.item_shapes)
     return ModelClasses(names, count)
 
 

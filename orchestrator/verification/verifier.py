@@ -144,6 +144,17 @@ class Verifier:
             return Check.not_run("no pictures were given with --samples")
         return self._compare(head.compare_detections, actual, precision, self._usual)
 
+    @cached_property
+    def _selected_rows(self) -> tuple[list[str], list[list[str]]]:
+        """The engine's outputs that a TopK or NMS reorders, and their groups."""
+        ours = {theirs: name for name, theirs in self._names.items()}
+        reordered = reordered_outputs(self._graph)
+        groups = (group for group in row_groups(self._graph) if reordered.intersection(group))
+        return (
+            [ours[name] for name in reordered if name in ours],
+            [[ours[name] for name in group if name in ours] for group in groups],
+        )
+
     def _compare(
         self,
         check: Callable[[Comparison], Check],
@@ -153,8 +164,7 @@ class Verifier:
     ) -> Check:
         if isinstance(self.expected, str):
             return Check.not_run(self.expected)
-        ours = {theirs: name for name, theirs in self._names.items()}
-        reordered, feeds = reordered_outputs(self._graph), self.feeds[which]
+        (reordered, groups), feeds = self._selected_rows, self.feeds[which]
         run = Comparison(
             self.expected[which],
             actual[which],
@@ -162,12 +172,8 @@ class Verifier:
             samples=[feed.images for feed in feeds],
             sizes=[feed.size(self._model.preprocessing) for feed in feeds],
             precision=precision,
-            reordered=[ours[name] for name in reordered if name in ours],
-            row_groups=[
-                [ours[name] for name in group if name in ours]
-                for group in row_groups(self._graph)
-                if reordered.intersection(group)
-            ],
+            reordered=reordered,
+            row_groups=groups,
             tolerance=self._tolerance,
             is_prequantised=self._model.is_quantised,
         )

@@ -96,7 +96,7 @@ def _declared_outputs(graph: Graph, size: Size | None, metadata: Metadata) -> De
     nodes, first = graph.proto.graph.node, graph.outputs[0].name
     joins = (node for node in nodes if node.op_type == "Concat" and first in node.output)
     return DeclaredOutputs(
-        shapes={spec.name: [side or -1 for side in spec.shape[1:]] for spec in graph.outputs},
+        shapes=graph.item_shapes,
         is_reordered=first in reordered_outputs(graph),
         parts=next((len(node.input) for node in joins), 1),
         operators={node.op_type for node in nodes},

@@ -57,7 +57,7 @@ def read_metadata(graph: Graph) -> Metadata:
     entries = {entry.key: entry.value for entry in graph.proto.metadata_props}
     tensors = tuple(spec.name for spec in (*graph.inputs, *graph.outputs))
     preset, exporter = _EXPORTERS.get(tensors, (None, None))
-    shapes = {spec.name: [side or -1 for side in spec.shape[1:]] for spec in graph.outputs}
+    shapes = graph.item_shapes
     # Others use these names too, with other shapes.
     if preset and not head_of_preset(preset).adapt(DeclaredOutputs(shapes)).select(shapes):
         preset = exporter = None
