@@ -9,6 +9,7 @@ from pathlib import Path
 
 from builders.errors import JobError
 from builders.report import Report
+from orchestrate_runtime.errors import EngineError
 
 
 def do_job(report: Report) -> None:
@@ -34,7 +35,7 @@ def main() -> int:
     report = Report()
     try:
         do_job(report)
-    except JobError as error:
+    except (JobError, EngineError) as error:
         report.fail(str(error))
     except Exception as error:
         traceback.print_exc()

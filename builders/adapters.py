@@ -1,4 +1,4 @@
-"""One adapter for each generation of TensorRT's Python API.
+"""One adapter for each generation of TensorRT's Python API for building.
 
 `Trt10` has the whole interface. Each other class overrides only what differs from its neighbour on
 the way to 10.
@@ -10,16 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Tuple
 
-from builders.cuda import Gpu
 from builders.errors import JobError
-from builders.execution import (
-    Execution,
-    ImplicitBatchExecution,
-    IndexedExecution,
-    NamedExecution,
-    indexed_bindings,
-    is_dynamic,
-)
 from builders.log import Log
 from builders.nvinfer import build_number
 
@@ -76,9 +67,9 @@ class Trt10:
     def lacks(self, feature: str) -> JobError:
         return JobError(f"{self.title} does not support {feature}.")
 
-    def start(self, builder_or_runtime: Any) -> Any:
+    def create_builder(self) -> Any:
         try:
-            return builder_or_runtime(self.logger)
+            return self.trt.Builder(self.logger)
         except TypeError:
             # The bindings raise this for a null pointer. The cause is only logged, as a warning.
             lines = [f"{self.title} could not start.", *self.log.warnings[-1:]]
@@ -88,15 +79,6 @@ class Trt10:
 
     def register_stock_plugins(self) -> None:
         self.trt.init_libnvinfer_plugins(self.logger, "")
-
-    def register_library(self, path: str) -> None:
-        """Ask a library for its plugins. Before 8.6, a library must register them itself."""
-        registry = self.trt.get_plugin_registry()
-        if hasattr(registry, "load_library"):
-            registry.load_library(path)
-
-    def plugin_names(self) -> List[str]:
-        return [creator.name for creator in self.trt.get_plugin_registry().all_creators]
 
     def plugin_creator(self, name: str, version: str) -> Any:
         return self.trt.get_plugin_registry().get_creator(name, version, "")
@@ -166,10 +148,10 @@ class Trt10:
         config.set_memory_pool_limit(self.trt.MemoryPoolType.DLA_MANAGED_SRAM, size)
         return True
 
-    def _check_dla_core(self, owner: Any, core: int) -> None:
-        if core >= owner.num_DLA_cores:
+    def _check_dla_core(self, builder: Any, core: int) -> None:
+        if core >= builder.num_DLA_cores:
             raise JobError(
-                f"There is no DLA core {core}: {self.title} finds {owner.num_DLA_cores} here."
+                f"There is no DLA core {core}: {self.title} finds {builder.num_DLA_cores} here."
             )
 
     def choose_gpus(self, config: Any, has_gpu: bool) -> Optional[List[str]]:
@@ -179,22 +161,6 @@ class Trt10:
     def build(self, builder: Any, network: Any, config: Any) -> Any:
         """Return the serialised engine, or None if the build failed."""
         return builder.build_serialized_network(network, config)
-
-    # Running
-
-    def select_dla_core(self, runtime: Any, core: int) -> bool:
-        self._check_dla_core(runtime, core)
-        runtime.DLA_core = core
-        return True
-
-    def start_execution(self, engine: Any, gpu: Gpu) -> Execution:
-        return NamedExecution(self.trt, engine, gpu)
-
-    def inspect(self, engine: Any) -> Optional[str]:
-        inspector = engine.create_engine_inspector()
-        if inspector is None:
-            return None
-        return str(inspector.get_engine_information(self.trt.LayerInformationFormat.JSON))
 
 
 class Trt11(Trt10):
@@ -237,9 +203,6 @@ class Trt8(Trt10):
     major = 8
     has_progress_monitor = False
 
-    def plugin_names(self) -> List[str]:
-        return [creator.name for creator in self.trt.get_plugin_registry().plugin_creator_list]
-
     def plugin_creator(self, name: str, version: str) -> Any:
         return self.trt.get_plugin_registry().get_plugin_creator(name, version, "")
 
@@ -279,18 +242,6 @@ class Trt8(Trt10):
     def set_dla_sram(self, config: Any, size: int) -> bool:
         return self.version >= (8, 4) and super().set_dla_sram(config, size)
 
-    def start_execution(self, engine: Any, gpu: Gpu) -> Execution:
-        if engine.has_implicit_batch_dimension:
-            return ImplicitBatchExecution(engine, gpu)
-        # Only the newer calls can size an output by its data. Otherwise run the engine the way
-        # that programs of this generation do.
-        if self.version >= (8, 5) and any(is_dynamic(t.shape) for t in indexed_bindings(engine)):
-            return super().start_execution(engine, gpu)
-        return IndexedExecution(engine, gpu)
-
-    def inspect(self, engine: Any) -> Optional[str]:
-        return super().inspect(engine) if self.version >= (8, 2) else None
-
 
 class Trt7(Trt8):
     """TensorRT 7.0 to 7.2: no timing cache, and no logger written in Python."""
@@ -317,15 +268,12 @@ class Trt7(Trt8):
             raise self.lacks("INT8 calibration with dynamic shapes, which came with 7.1")
         super().set_calibration_profile(config, profile)
 
-    def _check_dla_core(self, owner: Any, core: int) -> None:
+    def _check_dla_core(self, builder: Any, core: int) -> None:
         """Python cannot count the cores here. The build fails on one that is not there."""
 
     def build(self, builder: Any, network: Any, config: Any) -> Any:
         engine = builder.build_engine(network, config)
         return None if engine is None else engine.serialize()
-
-    def select_dla_core(self, runtime: Any, core: int) -> bool:
-        return False
 
 
 class Trt6(Trt7):
@@ -338,9 +286,6 @@ class Trt6(Trt7):
 
     def use_dla(self, builder: Any, config: Any, dla: Dict[str, Any]) -> None:
         raise self.lacks("building for a DLA from Python")
-
-    def start_execution(self, engine: Any, gpu: Gpu) -> Execution:
-        return ImplicitBatchExecution(engine, gpu)
 
 
 class Trt5(Trt6):

@@ -7,13 +7,13 @@ from typing import Any, Dict, List, Optional
 from builders import plugins
 from builders.adapters import Adapter
 from builders.calibration import CalibrationSession
-from builders.cuda import Gpu
 from builders.errors import JobError
-from builders.execution import is_dynamic
 from builders.log import Log
 from builders.precision import pin_precisions
 from builders.report import OUT, Report, progress_monitor, write_atomically
-from builders.tensors import Binding, load_tensors, make_binding
+from builders.tensors import describe, load_tensors
+from orchestrate_runtime.cuda import Gpu
+from orchestrate_runtime.execution import Binding, is_dynamic, make_binding
 
 ENGINE = OUT / "engine"
 # Of one DLA core on Orin. An engine of several subgraphs can use twice its pool, so half of this is
@@ -44,7 +44,7 @@ class _Build:
     ) -> None:
         self._adapter, self._spec, self._gpu, self._report = adapter, spec, gpu, report
         self._implicit_batch = adapter.has_implicit_batch(spec["source"]["format"])
-        self._builder = adapter.start(adapter.trt.Builder)
+        self._builder = adapter.create_builder()
         self._network = adapter.create_network(self._builder, self._implicit_batch)
         self._config = adapter.create_config(self._builder)
         self._calibration: Optional[CalibrationSession] = None
@@ -60,7 +60,7 @@ class _Build:
         if source.get("tail"):
             tail = source["tail"]
             self._tail = plugins.append_tail(self._adapter, self._network, tail, self._keep_alive)
-        self._report.result["tensors"] = [tensor.describe() for tensor in self._tensors()]
+        self._report.result["tensors"] = [describe(tensor) for tensor in self._tensors()]
         if self._implicit_batch:
             self._report.result["implicit_batch"] = self._builder.max_batch_size = self._max_batch()
 

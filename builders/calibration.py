@@ -7,10 +7,12 @@ from typing import Any, Dict, Iterator, List, Optional, Tuple
 import numpy as np
 
 from builders.adapters import Adapter
-from builders.cuda import Buffer, Gpu
 from builders.errors import JobError
 from builders.report import OUT, Report, write_atomically
-from builders.tensors import Arrays, Binding, load_tensors
+from builders.tensors import load_tensors
+from orchestrate_runtime.arrays import Tensors
+from orchestrate_runtime.cuda import Buffer, CudaStream, Gpu
+from orchestrate_runtime.execution import Binding
 
 CACHE = OUT / "calibration.cache"
 
@@ -35,11 +37,11 @@ class CalibrationSession:
     ) -> None:
         if not hasattr(adapter.trt, "IInt8EntropyCalibrator2"):
             raise adapter.lacks("entropy calibration 2, which came with 5.1")
-        self._report = report
+        self._report, self._stream = report, CudaStream(gpu)
         self._buffers = {tensor.name: Buffer(gpu) for tensor in inputs}
         self._failure: Optional[Exception] = None
         self.cache: Optional[bytes] = None
-        self._batches: Iterator[Arrays] = iter(())
+        self._batches: Iterator[Tensors] = iter(())
         if spec.get("cache"):
             self.cache = restamp(Path(spec["cache"]).read_bytes(), adapter.version)
         else:
@@ -56,7 +58,7 @@ class CalibrationSession:
         """The address of each input, in the order of `names`."""
         try:
             batch = next(self._batches, None)
-            return None if batch is None else [self._buffers[n].write(batch[n]) for n in names]
+            return None if batch is None else [self._upload(n, batch[n]) for n in names]
         except Exception as error:
             # TensorRT would swallow it, and go on with the images that it had so far.
             self._failure = error
@@ -73,6 +75,13 @@ class CalibrationSession:
             raise self._failure
         for buffer in self._buffers.values():
             buffer.release()
+
+    def _upload(self, name: str, values: np.ndarray) -> int:
+        values = np.ascontiguousarray(values)
+        address = self._buffers[name].reserve(values.nbytes)
+        self._stream.upload(address, values.ctypes.data, values.nbytes)
+        self._stream.synchronize()
+        return address
 
     def _read(
         self, pixels: np.ndarray, spec: Dict[str, Any], tensor: Binding

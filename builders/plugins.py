@@ -1,6 +1,5 @@
 """Custom plugins: compile them, load them, and append them to a network."""
 
-import ctypes
 import glob
 import hashlib
 import os
@@ -15,11 +14,12 @@ from typing import Any, Dict, List, Optional, Tuple
 import numpy as np
 
 from builders.adapters import Adapter
-from builders.cuda import Gpu
 from builders.errors import JobError
 from builders.nvinfer import loaded_path
 from builders.onboard.disk import sha256_of
 from builders.report import OUT
+from orchestrate_runtime.cuda import Gpu
+from orchestrate_runtime.loading import has_registered, load_plugins
 
 SOURCES = Path(__file__).absolute().parent.parent / "plugins"
 
@@ -46,21 +46,9 @@ def compile_library(adapter: Adapter, name: str, gpu: Optional[Gpu]) -> Path:
 def load(adapter: Adapter, library: Path) -> None:
     """Load a library for the rest of the process, and check that it registered a plugin."""
     path = str(library.absolute())
-    try:
-        loaded = ctypes.CDLL(path)
-    except OSError as error:
-        raise JobError(f"The plugin library {library.name} cannot be loaded: {error}") from None
-    # Most register their plugins as they load. One with this entry point may wait to be asked.
-    if not _is_registered(adapter, library) and hasattr(loaded, "setLoggerFinder"):
-        adapter.register_library(path)
-    if not _is_registered(adapter, library):
+    load_plugins(adapter.trt, path)
+    if not has_registered(adapter.trt, path):
         raise JobError(f"{library.name} registered no plugin with {adapter.title}.")
-
-
-def _is_registered(adapter: Adapter, library: Path) -> bool:
-    # Comparing the registry before and after would miss a name that TensorRT ships as well.
-    content = library.read_bytes()
-    return any(name.encode() + b"\0" in content for name in adapter.plugin_names())
 
 
 def append_tail(

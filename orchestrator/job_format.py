@@ -18,7 +18,7 @@ MAX_WARNINGS = 200
 MAX_TENSORS = 4096
 MAX_STAGES = 100
 
-Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +115,7 @@ class BuildSpec(EngineSpec):
 class RunSpec(EngineSpec):
     task: str = "run"
     engine: str
+    time_layers: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,8 +134,8 @@ class BuilderError(Record):
 
 
 class Latency(Record):
-    median: Milliseconds
-    p95: Milliseconds
+    median: Amount
+    p95: Amount
     runs: NonNegativeInt
 
 
@@ -148,6 +149,10 @@ class BuilderResult(Record):
     loaded: bool = False
     compute_capabilities: tuple[Text, ...] | None = None
     latency_ms: Latency | None = None
+    images_per_second: Amount | None = None
+    device_memory_mib: Amount | None = None
+    cuda_graph: bool | None = None
+    layer_times: tuple[tuple[str, Amount], ...] = ()
     layers: list[Any] | None = None
     dla_log: list[str] | None = None
     dla_core_selected: bool | None = None

@@ -13,6 +13,12 @@ def bundled(folder: Literal["builders", "images", "plugins", "targets"]) -> Path
     return (in_wheel if in_wheel.is_dir() else PACKAGE.parent) / folder
 
 
+def runtime_sources() -> dict[str, Path]:
+    """The runtime's files, by their paths from the folder that Python finds the package in."""
+    package = PACKAGE.parent / "orchestrate_runtime"
+    return {f"{package.name}/{path.name}": path for path in sorted(package.glob("*.py"))}
+
+
 def home() -> Path:
     """The folder of the store and of local jobs."""
     if chosen := os.environ.get("ORCHESTRATE_HOME"):

@@ -32,7 +32,8 @@ WHAT = {"graph", "heads", "data", "dla", "fp16", "formats", "quantisation", "str
 WHAT |= {"verification", "inference"}
 WHERE = {"images", "platforms", "remote", "doctor"}
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
-BESIDE_TENSORRT = {"builders", "numpy", "pycuda", "tensorflow", "tensorrt", "tensorrt_rtx", "uff"}
+RUNTIME = {"orchestrate_runtime", "numpy", "cv2"}
+BESIDE_TENSORRT = {"builders", "orchestrate_runtime", "numpy", "tensorflow", "uff"}
 
 
 def imports_in(folder):
@@ -100,14 +101,16 @@ def test_the_build_loop_and_the_store_know_no_int8(part):
 
 
 def test_no_two_classes_share_a_name():
-    classes = (n for _, n in nodes_in("orchestrator", "builders") if isinstance(n, ast.ClassDef))
-    assert [name for name, count in Counter(n.name for n in classes).items() if count > 1] == []
+    """But for `Model`, which the runtime's users know and the host never imports."""
+    nodes = nodes_in("orchestrator", "orchestrate_runtime", "builders")
+    names = Counter(node.name for _, node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == ["Model"]
 
 
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("orchestrator", ("builders.", "tests.", "tensorrt", "pycuda")),
+        ("orchestrator", ("builders.", "tests.", "tensorrt")),
         ("orchestrator/remote", ("orchestrator.formats.",)),
     ],
 )
@@ -127,7 +130,12 @@ def test_only_the_command_line_talks_to_the_terminal():
 
 
 @pytest.mark.parametrize(
-    ("folder", "allowed"), [("builders", BESIDE_TENSORRT), ("builders/onboard", {"builders"})]
+    ("folder", "allowed"),
+    [
+        ("builders", BESIDE_TENSORRT),
+        ("orchestrate_runtime", RUNTIME),
+        ("builders/onboard", {"builders"}),
+    ],
 )
 def test_a_board_needs_nothing_installed(folder, allowed):
     packages = {name.split(".")[0] for _, name in imports_in(folder)}

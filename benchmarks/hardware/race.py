@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from builders.adapters import open_adapter
-from builders.cuda import open_gpu
-from builders.engine import Engine
+from builders.measuring import gpu_timer, performance
+from orchestrate_runtime.cuda import open_gpu
+from orchestrate_runtime.engine import Engine
 
 ROUNDS, RUNS_IN_A_ROUND = 40, 25
 
@@ -25,20 +25,21 @@ def main() -> None:
     parser.add_argument("--library", action="append", default=[], help="a plugin to load first")
     parser.add_argument("--generation", default="trt8")
     arguments = parser.parse_args()
-    adapter, gpu = open_adapter(arguments.generation), open_gpu()
+    adapter = open_adapter(arguments.generation)
     for library in arguments.library:
         ctypes.CDLL(str(Path(library).resolve()))
     adapter.register_stock_plugins()
 
-    with ExitStack() as stack:
-        engines = [stack.enter_context(Engine(adapter, gpu, path)) for path in arguments.engines]
-        for engine in engines:
+    with open_gpu(), ExitStack() as stack:
+        timers = []
+        for path in arguments.engines:
+            engine = stack.enter_context(Engine(adapter.trt, adapter.logger, path.read_bytes()))
             random = np.random.RandomState(0)
-            engine.set_inputs({t.name: random.rand(*t.shape) for t in engine.tensors if t.is_input})
-            engine.measure_latency()  # As a warm-up.
+            feed = {t.name: random.rand(*t.shape) for t in engine.tensors if t.is_input}
+            performance(engine, feed)  # As a warm-up.
+            timers.append(gpu_timer(engine, engine.enqueue))
         times = [
-            [[engine.time_once() for _ in range(RUNS_IN_A_ROUND)] for engine in engines]
-            for _ in range(ROUNDS)
+            [[timer() for _ in range(RUNS_IN_A_ROUND)] for timer in timers] for _ in range(ROUNDS)
         ]
     medians = np.median(times, axis=(0, 2))
     for path, median in zip(arguments.engines, medians):

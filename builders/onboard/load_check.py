@@ -50,7 +50,8 @@ def judge(request: Json) -> Json:
 def run(job: str, release: str, spec: Json, image: Optional[Json]) -> Load:
     """Load an engine of the folder `release`, working in the new folder `job`."""
     os.makedirs(os.path.join(job, "out"))
-    os.symlink("../builders", os.path.join(job, "builders"))
+    for package in ("builders", "orchestrate_runtime"):
+        os.symlink("../" + package, os.path.join(job, package))
     os.symlink(release, os.path.join(job, "in"))
     disk.write_json(os.path.join(job, "job.json"), spec)
     if not image:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.building.context import Context, Detached
@@ -131,6 +131,8 @@ def run_engine(
     runner: Runner,
     context: Context,
     scratch: Path,
+    *,
+    time_layers: bool = False,
 ) -> JobResult:
     """Load an engine, the first of `files`, with the plugins that follow it, and run any feeds.
 
@@ -139,6 +141,7 @@ def run_engine(
     inputs = engine_inputs([*files, *feeds])
     names = list(inputs)
     spec = load_spec(runner.environment, names[: len(files)], dla_core, names[len(files) :])
+    spec = replace(spec, time_layers=time_layers)
     job = Job(job_id("run", spec, inputs, runner, context), "Load an engine", spec, inputs)
     done = run_job(job, runner, context.waiting(), scratch, fresh=True)
     try:

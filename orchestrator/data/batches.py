@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.arrays import Tensors, item_of
-from orchestrator.data.preprocessing import InputImage, load_image, normalisation, normalise
+from orchestrator.data.preprocessing import InputImage, input_format, load_image, normalise
 from orchestrator.events import SILENT, Reporter
 from orchestrator.files import replacing
 from orchestrator.options import Preprocessing, Size
@@ -60,5 +60,5 @@ class Batcher:
             np.lib.format.write_array_header_1_0(stream, header)
             for path in paths:
                 stream.write(self.load(path).pixels.tobytes())
-        mean, scale = normalisation(self.preprocessing)
+        mean, scale = input_format(self.preprocessing, self.shape).normalisation()
         return mean.tolist(), scale.tolist()

@@ -1,4 +1,4 @@
-"""Turning image files into input tensors, as users' inference programs do."""
+"""Turning image files into input tensors, as the runtime does with frames."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from orchestrate_runtime.frames import Fractions, InputFormat
 from orchestrator.arrays import Array
 from orchestrator.errors import InputError
 from orchestrator.options import Preprocessing, Size
@@ -27,43 +28,31 @@ class InputImage:
 
     pixels: Array
     """uint8, in the input's axes and colour order, with no batch axis."""
-    placement: tuple[float, float, float, float]
+    placement: Fractions
     """Left, top, width and height of the original, as fractions of the network's input."""
     original: Size
 
 
+def input_format(preprocessing: Preprocessing, shape: tuple[int, ...]) -> InputFormat:
+    """The runtime's preprocessing, for an input of that shape."""
+    return InputFormat.of(dict(preprocessing), shape)
+
+
 def load_image(path: Path, preprocessing: Preprocessing, shape: tuple[int, ...]) -> InputImage:
     """Read and resize one image for an input of `shape`, which includes the batch axis."""
-    if preprocessing.axes == "nchw":
-        channels, height, width = shape[-3:]
-    else:
-        height, width, channels = shape[-3:]
-    image = read_image(path, channels)
+    form = input_format(preprocessing, shape)
+    image = read_image(path, form.channels)
     short, long = sorted(image.shape[:2])
     # Cropping first enlarges the whole image until its short side fills the input.
     if preprocessing.resize == "crop" and long > MAX_CROPPED_ASPECT * short:
         raise InputError(f"{path} is too long and thin to crop.", "Replace or remove it.")
-    pixels, placement = _resize(image, width, height, preprocessing)
-    if channels == 3 and preprocessing.color == "rgb":
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
-    pixels = pixels.reshape(height, width, channels)
-    if preprocessing.axes == "nchw":
-        pixels = pixels.transpose(2, 0, 1)
-    return InputImage(pixels, placement, Size(image.shape[1], image.shape[0]))
-
-
-def normalisation(preprocessing: Preprocessing) -> tuple[Array, Array]:
-    """Mean and scale, shaped to broadcast over an image or a batch."""
-    shape = (-1, 1, 1) if preprocessing.axes == "nchw" else (-1,)
-    return (
-        np.asarray(preprocessing.mean, np.float32).reshape(shape),
-        np.asarray(preprocessing.scale, np.float32).reshape(shape),
-    )
+    size = Size(image.shape[1], image.shape[0])
+    return InputImage(form.arrange(form.fit(image)), form.placement(size), size)
 
 
 def normalise(pixels: Array, preprocessing: Preprocessing) -> Array:
-    mean, scale = normalisation(preprocessing)
-    return np.ascontiguousarray((pixels.astype(np.float32) - mean) * scale)
+    form = input_format(preprocessing, pixels.shape)
+    return form.normalise(pixels, np.empty(pixels.shape, np.float32))
 
 
 def read_image(path: Path, channels: int = 3) -> Array:
@@ -103,26 +92,3 @@ def _declared_sides(content: bytes) -> tuple[int, ...]:
             return struct.unpack_from(">HH", content, marker.end() + 3)
         at = marker.end() + struct.unpack_from(">H", content, marker.end())[0]
     return ()
-
-
-def _resize(
-    image: Array, width: int, height: int, preprocessing: Preprocessing
-) -> tuple[Array, tuple[float, float, float, float]]:
-    if preprocessing.resize == "stretch":
-        return cv2.resize(image, (width, height)), (0.0, 0.0, 1.0, 1.0)
-    ratios = (width / image.shape[1], height / image.shape[0])
-    is_letterbox = preprocessing.resize in ("letterbox", "pad")
-    zoom = min(ratios) if is_letterbox else max(ratios) / preprocessing.crop_fraction
-    whole = int if preprocessing.resize == "pad" else round  # YOLOX truncates.
-    new_height, new_width = (max(1, whole(side * zoom)) for side in image.shape[:2])
-    resized = cv2.resize(image, (new_width, new_height))
-    left, top = (width - new_width) // 2, (height - new_height) // 2
-    if preprocessing.resize == "pad":
-        left = top = 0
-    pixels: Array
-    if is_letterbox:
-        pixels = np.full((height, width, *image.shape[2:]), preprocessing.fill, np.uint8)
-        pixels[top : top + new_height, left : left + new_width] = resized
-    else:
-        pixels = resized[-top : height - top, -left : width - left]
-    return pixels, (left / width, top / height, new_width / width, new_height / height)

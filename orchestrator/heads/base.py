@@ -1,9 +1,11 @@
 """The interface of a head, and its behaviour for outputs that have no declared meaning."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
+from orchestrate_runtime.decoding import Shapes as Shapes
+from orchestrate_runtime.layouts import with_background
 from orchestrator.arrays import Array, Tensors
 from orchestrator.heads.detections import GroundTruth
 from orchestrator.heads.metrics import Accuracy, OutputPairs, explained_variance, squared
@@ -11,9 +13,6 @@ from orchestrator.heads.rows import compare_rows
 from orchestrator.heads.tensors import compare_values
 from orchestrator.options import KeypointShape, Precision, Preprocessing, Preset, Size
 from orchestrator.values import Check
-
-Shapes = Mapping[str, Sequence[int]]
-"""Each output's shape for one image, with no batch axis. An unknown length is -1."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Comparison:
 
 
 class Head:
-    """Validates, decodes, compares and scores one layout of a model's outputs."""
+    """Validates, compares and scores one layout of a model's outputs. The runtime decodes it."""
 
     layout: ClassVar[str | None] = None
     """One of `options.Layout`."""
@@ -75,10 +74,6 @@ class Head:
     """The `--preset` names that select this head, each with its preprocessing."""
     is_classifier: ClassVar[bool] = False
     is_detector: ClassVar[bool] = False
-    includes_nms: ClassVar[bool] = False
-    """Whether the rows are final: the model has done its own NMS, or needs none."""
-    has_background_class: ClassVar[bool] = False
-    """Whether class 0 is the background, which labels and names files leave out."""
     scales_by_input: ClassVar[bool] = False
     """Whether the model multiplies its boxes by a size that it is fed."""
     label_form: ClassVar[Literal["box", "polygon", "keypoints"]] = "box"
@@ -90,6 +85,15 @@ class Head:
     smallest_scale: ClassVar[float] = 1e-4
     """Errors are relative to a tensor's magnitude, or to this if that is smaller."""
     keypoints: KeypointShape | None = None
+
+    @property
+    def includes_nms(self) -> bool:
+        """Whether the rows are final: the model has done its own NMS, or needs none."""
+        return False
+
+    @property
+    def has_background_class(self) -> bool:
+        return False
 
     def agrees_with(self, recorded: str | None) -> bool:
         """Whether a manifest has this layout, or has none since no metadata was read."""
@@ -111,16 +115,9 @@ class Head:
             return f"it would have {found} classes for {declared.classes} names"
         return None
 
-    def fits(self, shape: Sequence[int]) -> bool:
-        """Whether an output of this shape, with no batch axis, can be the head's main one."""
-        return False
-
     def select(self, shapes: Shapes) -> list[str]:
-        """The outputs that it reads, the main one first, or none if they do not fit.
-
-        They are not found by position, since TensorRT may reorder them.
-        """
-        return [name for name, shape in shapes.items() if shape and self.fits(shape)][:1]
+        """The outputs that it reads, the main one first, or none if they do not fit."""
+        return []
 
     def class_count(self, shapes: Shapes) -> int | None:
         """The number of classes, if the shapes reveal it."""
@@ -128,10 +125,7 @@ class Head:
 
     def with_background(self, names: Sequence[str], classes: int | None) -> list[str]:
         """A name for each class, from a list that may leave out the background."""
-        lacks_it = len(names) == classes - 1 if classes else "background" not in "".join(names[:1])
-        return (
-            ["background", *names] if self.has_background_class and names and lacks_it else [*names]
-        )
+        return with_background(names, classes, self.has_background_class)
 
     def fields(self, output: Array) -> dict[str, Array]:
         """Split the first output by scale, so that boxes in pixels cannot hide wrong scores.

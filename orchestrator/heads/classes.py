@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from orchestrate_runtime import layouts
 from orchestrator.arrays import Array, Tensors, np
 from orchestrator.errors import InputError
 from orchestrator.heads.base import DeclaredOutputs, Head, Shapes, format_shapes
@@ -16,7 +17,7 @@ IMAGENET = Preprocessing(
 
 
 class ClassesHead(Head):
-    layout = "classes"
+    layout = layouts.CLASSIFIER
     presets = {
         "imagenet": IMAGENET,
         "yolo-cls": Preprocessing(resize="crop", crop_fraction=1, scale=1 / 255),
@@ -29,10 +30,10 @@ class ClassesHead(Head):
 
     def with_background(self, names: Sequence[str], classes: int | None) -> list[str]:
         """TensorFlow's ImageNet models have 1,001 classes, of which the first is the background."""
-        return ["background", *names] if names and classes == len(names) + 1 else [*names]
+        return layouts.with_background(names, classes, has_it=bool(classes))
 
-    def fits(self, shape: Sequence[int]) -> bool:
-        return math.prod(shape) == max(shape)
+    def select(self, shapes: Shapes) -> list[str]:
+        return layouts.class_scores(shapes)
 
     def class_count(self, shapes: Shapes) -> int | None:
         counts = (math.prod(shapes[name]) for name in self.select(shapes))
@@ -46,16 +47,10 @@ class ClassesHead(Head):
                 f"The model's outputs are not a score for each class: {format_shapes(shapes)}.",
                 "Correct the model's preset or layout.",
             )
-        scores = outputs[names[0]].astype(np.float64).ravel()
-        return scores if ((scores >= 0) & (scores <= 1)).all() else softmax(scores)
+        return layouts.probabilities(outputs[names[0]])
 
     def score(
         self, pairs: OutputPairs, size: Size, truths: Sequence[GroundTruth] | None = None
     ) -> Accuracy:
         same = [fp32.argmax() == int8.argmax() for fp32, int8 in first_outputs(pairs)]
         return accuracy_of("top-1 agreement with FP32", len(same), 100, 100 * float(np.mean(same)))
-
-
-def softmax(logits: Array) -> Array:
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))

@@ -1,20 +1,18 @@
-"""What all detectors share. A subclass only says how its outputs hold boxes and scores."""
+"""What all detectors share. The runtime's `layouts.py` says how each holds boxes and scores."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import ClassVar
 
+from orchestrate_runtime.decoding import DEFAULT_LIMIT, Decoder
+from orchestrate_runtime.detections import Detections
+from orchestrate_runtime.errors import EngineError
+from orchestrate_runtime.layouts import USUAL_PROTOTYPES, decoder_for
 from orchestrator.arrays import Array, Tensors, np
 from orchestrator.errors import InputError
-from orchestrator.heads.base import Comparison, Head, combined, format_shapes
-from orchestrator.heads.detections import (
-    NMS_THRESHOLD,
-    SCORE_THRESHOLD,
-    Detections,
-    GroundTruth,
-    agreement,
-    nms,
-)
+from orchestrator.heads.base import Comparison, Head, Shapes, combined, format_shapes
+from orchestrator.heads.detections import NMS_THRESHOLD, SCORE_THRESHOLD, GroundTruth, agreement
 from orchestrator.heads.matching import (
     LOWEST_SCORE,
     MAX_SCORED_DETECTIONS,
@@ -39,7 +37,7 @@ DOUBTFUL_SCORE = 0.15
 """Without labels, FP32's detections from here up to the usual threshold are ignored in mAP."""
 
 
-class DetectorHead(Head, ABC):
+class DetectorHead(Head):
     is_detector = True
     fp32_postprocessing = True
     smallest_scale = SMALLEST_DETECTOR_SCALE
@@ -47,27 +45,32 @@ class DetectorHead(Head, ABC):
     """The IoU at which an engine's box matches the reference's."""
     similarity_of: ClassVar[str | None] = None
     """What `similarity` compares, if that is more than upright boxes: `mask`, for example."""
+    prototypes: int = USUAL_PROTOTYPES
+    """How many a segmenter has."""
 
-    @abstractmethod
-    def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
-        """Every row, before any threshold or NMS, from one image's `select`ed outputs in FP32."""
+    @cached_property
+    def decoder(self) -> Decoder:
+        return decoder_for(str(self.layout), self.keypoints, self.prototypes)
+
+    @property
+    def includes_nms(self) -> bool:
+        return self.decoder.includes_nms
+
+    @property
+    def has_background_class(self) -> bool:
+        return self.decoder.has_background_class
+
+    def select(self, shapes: Shapes) -> list[str]:
+        return self.decoder.select(shapes)
 
     def similarity(self, first: Detections, second: Detections) -> Array:
         """From 0 to 1, for each of `first` with each of `second`."""
         return agreement(first.boxes, second.boxes)
 
-    def suppress(self, found: Detections, iou: float, limit: int) -> Detections:
-        return nms(found, iou, limit)
-
     def candidates(self, outputs: Tensors, size: Size) -> Detections:
-        shapes = {name: tensor.shape for name, tensor in outputs.items()}
-        if not (names := self.select(shapes)):
-            raise InputError(
-                f"The outputs for one image do not have the {self.layout} layout: "
-                f"{format_shapes(shapes)}.",
-                "Correct the model's preset or layout.",
-            )
-        return self.decode([outputs[name].astype(np.float32) for name in names], size)
+        """Every row of one image's outputs, before any threshold or NMS."""
+        with self._reading(outputs):
+            return self.decoder.decode(outputs, size)
 
     def detect(
         self,
@@ -75,12 +78,26 @@ class DetectorHead(Head, ABC):
         size: Size,
         threshold: float = SCORE_THRESHOLD,
         iou: float = NMS_THRESHOLD,
-        limit: int = 300,
+        limit: int = DEFAULT_LIMIT,
     ) -> Detections:
         """What an application would report, best first: a threshold, then NMS up to `limit`."""
-        found = self.candidates(outputs, size)
-        found = found.select(found.scores >= threshold).best_first()
-        return found if self.includes_nms else self.suppress(found, iou, limit)
+        with self._reading(outputs):
+            return self.decoder.detect(outputs, size, threshold, iou, limit)
+
+    @contextmanager
+    def _reading(self, outputs: Tensors) -> Iterator[None]:
+        remedy = "Correct the model's preset or layout."
+        shapes = {name: tensor.shape for name, tensor in outputs.items()}
+        if not self.select(shapes):
+            raise InputError(
+                f"The outputs for one image do not have the {self.layout} layout: "
+                f"{format_shapes(shapes)}.",
+                remedy,
+            )
+        try:
+            yield
+        except EngineError as error:
+            raise InputError(str(error), remedy) from None
 
     def require_plausible(self, found: Detections) -> None:
         """Raise if the reference's detections show that the outputs were misread."""

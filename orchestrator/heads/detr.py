@@ -1,16 +1,13 @@
 """Detection transformers, which give a fixed number of queries and need no NMS."""
 
-import re
-from collections.abc import Sequence
-
+from orchestrate_runtime.detections import Detections
 from orchestrator.arrays import Array, np
 from orchestrator.errors import InputError
 from orchestrator.heads.base import DeclaredOutputs, Head, Shapes, format_shapes
-from orchestrator.heads.classes import IMAGENET, softmax
-from orchestrator.heads.detections import Detections, boxes_around
+from orchestrator.heads.classes import IMAGENET
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.heads.end_to_end import ROW_LENGTH, EndToEndHead
-from orchestrator.options import Preprocessing, Size
+from orchestrator.options import Preprocessing
 
 _FARTHEST_CORNER = 4
 _NORMALISED = IMAGENET.model_copy(update={"resize": "stretch"})
@@ -40,9 +37,6 @@ class RtDetrHead(EndToEndHead):
         super().require_plausible(found)
         _require_fractions(found, self)
 
-    def decode_boxes(self, rows: Array, size: Size) -> Detections:
-        return Detections(boxes_around(rows), rows[:, 4], rows[:, 5].round().astype(int))
-
 
 class RtDetrScoresHead(RtDetrHead):
     """Ultralytics' older (queries, 4 + classes): centre and size as fractions, then scores."""
@@ -50,14 +44,8 @@ class RtDetrScoresHead(RtDetrHead):
     layout = "rtdetr_scores"
     deepstream_parser = "parse_rtdetr_scores"
 
-    def fits(self, shape: Sequence[int]) -> bool:
-        return len(shape) == 2 and shape[1] > 4
-
     def class_count(self, shapes: Shapes) -> int | None:
         return next((shapes[name][1] - 4 for name in self.select(shapes)), None)
-
-    def decode_boxes(self, rows: Array, size: Size) -> Detections:
-        return Detections(boxes_around(rows), rows[:, 4:].max(axis=1), rows[:, 4:].argmax(axis=1))
 
     def fields(self, output: Array) -> dict[str, Array]:
         return {"boxes": output[..., :4], "scores": output[..., 4:]}
@@ -72,7 +60,6 @@ class DetrHead(DetectorHead):
     layout = "detr"
     presets = {"detr": _NORMALISED}
     deepstream_parser = "parse_detr"
-    includes_nms = True
 
     def adapt(self, declared: DeclaredOutputs) -> Head:
         if DetrDecodedHead().select(declared.shapes):
@@ -89,26 +76,12 @@ class DetrHead(DetectorHead):
     def needs(self) -> str:
         return "an output of boxes and one of logits"
 
-    def select(self, shapes: Shapes) -> list[str]:
-        tables = [name for name, shape in shapes.items() if len(shape) == 2]
-        boxes = _by_name([name for name in tables if shapes[name][1] == 4], "box|det")
-        others = [n for n in tables if boxes and n != boxes and shapes[n][0] == shapes[boxes][0]]
-        logits = _by_name(others, "logit|label|score|class")
-        return [boxes, logits] if boxes and logits else []
-
     def class_count(self, shapes: Shapes) -> int | None:
         names = self.select(shapes)
         return shapes[names[1]][1] - 1 if names and shapes[names[1]][1] > 0 else None
 
-    def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
-        scores = self.scores(outputs[1])
-        return Detections(boxes_around(outputs[0]), scores.max(axis=1), scores.argmax(axis=1))
-
     def require_plausible(self, found: Detections) -> None:
         _require_fractions(found, self)
-
-    def scores(self, logits: Array) -> Array:
-        return softmax(logits)[:, :-1]
 
 
 class DetrSigmoidHead(DetrHead):
@@ -121,9 +94,6 @@ class DetrSigmoidHead(DetrHead):
     def class_count(self, shapes: Shapes) -> int | None:
         count = super().class_count(shapes)
         return None if count is None else count + 1
-
-    def scores(self, logits: Array) -> Array:
-        return np.asarray(1 / (1 + np.exp(-logits.clip(min=-80))))
 
 
 class DetrDecodedHead(DetrHead):
@@ -142,25 +112,8 @@ class DetrDecodedHead(DetrHead):
     def needs(self) -> str:
         return "outputs named for boxes, scores and labels"
 
-    def select(self, shapes: Shapes) -> list[str]:
-        tables = [name for name, shape in shapes.items() if len(shape) == 2 and shape[1] in (4, -1)]
-        columns = [name for name, shape in shapes.items() if tuple(shape[1:]) in ((), (1,))]
-        # Only their names tell these two apart, since labels may be floats.
-        scores, labels = (
-            next((name for name in columns if re.search(words, name, re.IGNORECASE)), None)
-            for words in ("score|conf", "label|class")
-        )
-        boxes = _by_name(tables, "box")
-        return [boxes, scores, labels] if boxes and scores and labels and scores != labels else []
-
     def class_count(self, shapes: Shapes) -> None:
         return None
-
-    def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
-        boxes, scores, labels = outputs
-        return Detections(
-            boxes / (*size, *size), scores.ravel(), labels.ravel().round().astype(int)
-        )
 
 
 def _require_fractions(found: Detections, head: Head) -> None:
@@ -170,9 +123,3 @@ def _require_fractions(found: Detections, head: Head) -> None:
             "so its outputs have another layout.",
             "Correct its preset or layout.",
         )
-
-
-def _by_name(names: Sequence[str], words: str) -> str | None:
-    """The only one of `names`, or else the first that has one of the words."""
-    named = [name for name in names if re.search(words, name, re.IGNORECASE)]
-    return names[0] if len(names) == 1 else next(iter(named), None)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from orchestrate_runtime.detections import Detections
 from orchestrator.arrays import Tensors, item_of, np
 from orchestrator.heads.base import Comparison
-from orchestrator.heads.detections import SCORE_THRESHOLD, Detections, agreement
+from orchestrator.heads.detections import SCORE_THRESHOLD, agreement
 from orchestrator.heads.tensors import TOLERANCES
 from orchestrator.options import Precision, Size
 from orchestrator.values import Check

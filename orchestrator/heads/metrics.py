@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from orchestrate_runtime.detections import Detections
+from orchestrate_runtime.nms import overlaps
 from orchestrator.arrays import Array, Tensors, np
-from orchestrator.heads.detections import Detections, GroundTruth, overlaps
+from orchestrator.heads.detections import GroundTruth
 from orchestrator.values import Record
 
 OutputPairs = Iterable[tuple[Tensors, Tensors]]

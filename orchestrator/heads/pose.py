@@ -1,16 +1,16 @@
 """Pose estimation: each box ends in its keypoints, as x and y in pixels and perhaps a score."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from orchestrate_runtime import layouts
+from orchestrate_runtime.detections import Detections
 from orchestrator.arrays import Array, np
 from orchestrator.heads.base import DeclaredOutputs, Head
-from orchestrator.heads.detections import Detections
 from orchestrator.heads.end_to_end import EndToEndHead
 from orchestrator.heads.ultralytics import LETTERBOX, Yolov8Head
-from orchestrator.options import KeypointShape, Size
+from orchestrator.options import KeypointShape
 
-COCO_KEYPOINTS = KeypointShape(17, 3)
+COCO_KEYPOINTS = KeypointShape(*layouts.COCO_KEYPOINTS)
 VISIBLE_SCORE = 0.5
 _SIGMA = 0.067  # The mean of COCO's, which gives each joint of a person its own.
 _OBJECT_SHARE = 0.53  # COCO's OKS scales by the object's area, which is about this much of its box.
@@ -26,10 +26,6 @@ class PoseHead(Yolov8Head):
 
     keypoints: KeypointShape = COCO_KEYPOINTS
 
-    @property
-    def task_values(self) -> int:
-        return self.keypoints.points * self.keypoints.values
-
     def adapt(self, declared: DeclaredOutputs) -> Head:
         kind = EndToEndPoseHead if declared.is_reordered else type(self)
         return kind(declared.keypoints or COCO_KEYPOINTS)
@@ -38,13 +34,6 @@ class PoseHead(Yolov8Head):
         if (problem := super().misfit(declared)) and not declared.keypoints:
             return f"{problem}, if it has COCO's keypoints and not others that --keypoints gives"
         return problem
-
-    def decode_task(
-        self, found: Detections, rows: Array, outputs: Sequence[Array], size: Size
-    ) -> Detections:
-        points = rows[:, -self.task_values :].reshape(len(rows), *self.keypoints)
-        scores = points[..., 2:] if self.keypoints.values == 3 else np.ones_like(points[..., :1])
-        return replace(found, keypoints=np.dstack([points[..., :2] / size, scores]))
 
     def task_fields(self, values: Array) -> dict[str, Array]:
         points = values.reshape(-1, self.keypoints.values)

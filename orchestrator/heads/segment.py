@@ -1,14 +1,13 @@
 """Instance segmentation: each box ends in the coefficients of a second output's prototypes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from orchestrate_runtime.detections import Detections
+from orchestrate_runtime.layouts import USUAL_PROTOTYPES, prototype_count
 from orchestrator.arrays import Array, np
-from orchestrator.heads.base import DeclaredOutputs, Head, Shapes
-from orchestrator.heads.detections import Detections
+from orchestrator.heads.base import DeclaredOutputs, Head
 from orchestrator.heads.end_to_end import EndToEndHead
 from orchestrator.heads.ultralytics import LETTERBOX, Yolov8Head
-from orchestrator.options import Size
 
 
 @dataclass(frozen=True)
@@ -20,26 +19,11 @@ class SegmentHead(Yolov8Head):
     similarity_of = "mask"
     output_count = 2
 
-    prototypes: int = 32
-
-    @property
-    def task_values(self) -> int:
-        return self.prototypes
+    prototypes: int = USUAL_PROTOTYPES
 
     def adapt(self, declared: DeclaredOutputs) -> Head:
-        counts = (shape[0] for shape in declared.shapes.values() if len(shape) == 3)
         kind = EndToEndSegmentHead if declared.is_reordered else type(self)
-        return kind(next((count for count in counts if count > 0), self.prototypes))
-
-    def select(self, shapes: Shapes) -> list[str]:
-        main = super().select(shapes)
-        planes = [name for name, shape in shapes.items() if len(shape) == 3]
-        return [*main, planes[0]] if main and planes else []
-
-    def decode_task(
-        self, found: Detections, rows: Array, outputs: Sequence[Array], size: Size
-    ) -> Detections:
-        return replace(found, coefficients=rows[:, -self.prototypes :], prototypes=outputs[1])
+        return kind(prototype_count(declared.shapes, self.prototypes))
 
     def task_fields(self, values: Array) -> dict[str, Array]:
         return {"mask coefficients": values}

@@ -3,16 +3,15 @@
 YOLOv8, YOLO11 and their other tasks, which add values after the scores.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from orchestrate_runtime.detections import Detections
 from orchestrator.arrays import Array, np
 from orchestrator.errors import InputError
 from orchestrator.heads.base import DeclaredOutputs, Shapes
-from orchestrator.heads.detections import Detections, boxes_around
 from orchestrator.heads.detector import DetectorHead
-from orchestrator.options import Preprocessing, Size
+from orchestrator.options import Preprocessing
 
 LETTERBOX = Preprocessing(resize="letterbox", scale=1 / 255, fill=114)
 _HIGHEST_SCORE = 1.01
@@ -23,16 +22,17 @@ class Yolov8Head(DetectorHead):
     layout = "yolov8"
     presets = {"yolov8": LETTERBOX}
     deepstream_parser = "parse_yolov8"
-    field_axis: ClassVar[int] = -2
-    """The axis that runs over one box's values, counted from the end. The other runs over boxes."""
-    first_class: ClassVar[int] = 4
-    """The position of the first class score among those values."""
     output_count: ClassVar[int] = 1
+
+    @property
+    def field_axis(self) -> int:
+        """The axis that runs over one box's values, counted from the end."""
+        return -2 if self.decoder.is_transposed else -1
 
     @property
     def task_values(self) -> int:
         """How many values end each row: mask coefficients, keypoints or an angle."""
-        return 0
+        return self.decoder.task.values
 
     def misfit(self, declared: DeclaredOutputs) -> str | None:
         name, shape = next(iter(declared.shapes.items()))
@@ -49,7 +49,7 @@ class Yolov8Head(DetectorHead):
         is_segmenter = [len(each) for each in declared.shapes.values()] == [2, 3]
         if is_transposed and is_segmenter:
             return "it is a YOLOv5 segmenter, for which there is no layout"
-        if is_transposed or (values > 0 and not self.fits(shape)):
+        if is_transposed or (values > 0 and not self.decoder.fits(shape)):
             return f"{first} has {values} values for each of {max(boxes, 0) or 'its'} boxes"
         if is_segmenter and self.output_count == 1 and self._has_room_for_masks(declared):
             return "it is a segmenter, whose second output holds the prototypes of its masks"
@@ -62,36 +62,12 @@ class Yolov8Head(DetectorHead):
         main, planes = declared.shapes.values()
         classes = self.class_count(declared.shapes)
         is_confirmed = classes is not None and classes == declared.classes
-        return main[self.field_axis] > self.first_class + planes[0] and not is_confirmed
-
-    def fits(self, shape: Sequence[int]) -> bool:
-        return len(shape) == 2 and shape[self.field_axis] > self.first_class + self.task_values
+        return main[self.field_axis] > self.decoder.first_class + planes[0] and not is_confirmed
 
     def class_count(self, shapes: Shapes) -> int | None:
         if not (names := self.select(shapes)):
             return None
-        return shapes[names[0]][self.field_axis] - self.first_class - self.task_values
-
-    def decode(self, outputs: Sequence[Array], size: Size) -> Detections:
-        rows = np.moveaxis(outputs[0], self.field_axis, -1)
-        end = rows.shape[1] - self.task_values
-        found = self.decode_boxes(rows[:, :end], size)
-        return self.decode_task(found, rows, outputs, size)
-
-    def decode_boxes(self, rows: Array, size: Size) -> Detections:
-        scores = self.scores(rows)
-        boxes = boxes_around(rows[:, :4] / (*size, *size))
-        return Detections(boxes, scores.max(axis=1), scores.argmax(axis=1))
-
-    def decode_task(
-        self, found: Detections, rows: Array, outputs: Sequence[Array], size: Size
-    ) -> Detections:
-        """Add what the last `task_values` of the rows mean."""
-        return found
-
-    def scores(self, rows: Array) -> Array:
-        """Each box's score for each class."""
-        return rows[:, self.first_class :]
+        return shapes[names[0]][self.field_axis] - self.decoder.first_class - self.task_values
 
     def require_plausible(self, found: Detections) -> None:
         if (highest := found.scores.max(initial=0)) > _HIGHEST_SCORE:

@@ -4,27 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from orchestrate_runtime.detections import Mask
 from orchestrator.arrays import Array, Tensors, np
 
 _MAX_LISTED_VALUES = 16
-
-
-@dataclass(frozen=True)
-class Mask:
-    left: int
-    top: int
-    pixels: Array
-    """Booleans, from that corner on."""
-
-    @property
-    def area(self) -> int:
-        return int(self.pixels.sum())
-
-    @property
-    def region(self) -> tuple[slice, slice]:
-        """Its rows and columns of the image."""
-        height, width = self.pixels.shape
-        return slice(self.top, self.top + height), slice(self.left, self.left + width)
 
 
 @dataclass(frozen=True)

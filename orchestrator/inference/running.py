@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from orchestrate_runtime.detections import name_of
 from orchestrator.arrays import Tensors, item_of
 from orchestrator.data.files import SUFFIXES, list_images
 from orchestrator.data.preprocessing import InputImage
@@ -18,8 +19,7 @@ from orchestrator.heads.base import Head
 from orchestrator.heads.classes import ClassesHead
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.inference.drawing import draw
-from orchestrator.inference.placing import name_of, place
-from orchestrator.inference.results import ImageResult, RunResult
+from orchestrator.inference.results import Detection, ImageResult, RunResult
 from orchestrator.options import ModelOptions, Size
 
 _TOP_CLASSES = 5
@@ -85,10 +85,13 @@ def _read(
     iou: float,
 ) -> ImageResult:
     if isinstance(head, DetectorHead):
-        # Rows that only pad an output have a score of 0.
-        found = head.detect(outputs, size, max(threshold, 1e-9), iou)
+        found = head.detect(outputs, size, threshold, iou)
         head.require_plausible(found)
-        return replace(file, detections=place(found, image, names))
+        found.names = names
+        placed = found.in_frame(image.placement, image.original)
+        return replace(
+            file, detections=[Detection(*d) for d in placed if not d.mask or d.mask.area]
+        )
     if isinstance(head, ClassesHead):
         shares = head.probabilities(outputs)
         best = np.argsort(-shares, kind="stable")[:_TOP_CLASSES].tolist()

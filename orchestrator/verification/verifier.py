@@ -237,7 +237,10 @@ def require_passed(
 def _latency(result: BuilderResult) -> Check:
     if not (measured := result.latency_ms):
         return Check.not_run("it was not measured")
-    return Check.judged(None, median_ms=measured.median, p95_ms=measured.p95, runs=measured.runs)
+    others = result.model_dump(include={"images_per_second", "device_memory_mib", "cuda_graph"})
+    return Check.judged(
+        None, median_ms=measured.median, p95_ms=measured.p95, runs=measured.runs, **others
+    )
 
 
 def compare_bindings(

@@ -4,7 +4,6 @@ from onnx import TensorProto
 
 from builders.tensors import load_tensors, save_tensors
 from tests.builders.jobs import Job, classifier, make_model, node, random
-from tests.doubles import build_libcuda
 
 FEED = {"input": random(1, 3, 8, 8)}
 
@@ -90,49 +89,24 @@ def test_a_feed_that_does_not_fit_is_refused(tmp_path, feed, message):
     assert message in job.fail("running")
 
 
-def test_without_pycuda_the_driver_is_called_directly(tmp_path):
-    job = Job(tmp_path, "8.2.1.8", pycuda=False)
-    build_libcuda(tmp_path)
-    job.env["LD_LIBRARY_PATH"] = str(tmp_path)
+@pytest.mark.parametrize("version", ["6.0.1.10", "7.1.3.0", "8.5.2.2", "11.1.0.106"])
+def test_it_measures_the_engine_and_each_layer(tmp_path, version):
+    job = Job(tmp_path, version)
     job.feed(FEED)
 
-    assert job.succeed(measure_latency=True)["latency_ms"]["median"] > 0
+    result = job.succeed(measure_latency=True, time_layers=True)
 
     job.assert_computes(classifier(), FEED)
-    script = "from builders.cuda import open_gpu; print(open_gpu().compute_capability)"
-    assert job.execute("-c", script).stdout == "(7, 2)\n"
+    assert min(result["latency_ms"]["median"], result["images_per_second"]) > 0
+    # The double's activations take 3 MiB, and its nth layer n microseconds.
+    assert (result["device_memory_mib"], result["cuda_graph"]) == (3, True)
+    assert result["layer_times"][:2] == [["first", 0.001], ["relu", 0.002]]
+
+
+def test_a_machine_without_a_gpu_says_so(tmp_path):
+    job = Job(tmp_path, "8.5.2.2")
     job.env["CUDA_VISIBLE_DEVICES"] = ""
     assert "cuInit failed: no CUDA-capable device" in job.fail("starting")
-
-
-def test_pycuda_without_a_gpu_says_so(tmp_path):
-    job = Job(tmp_path, "8.5.2.2")
-    job.env["CUDA_VISIBLE_DEVICES"] = ""
-    assert "no CUDA-capable device" in job.fail("starting")
-
-
-TWO_ENGINES = """
-from pathlib import Path
-from builders.adapters import open_adapter
-from builders.cuda import open_gpu
-from builders.engine import Engine
-from builders.tensors import load_tensors
-
-adapter, gpu, feed = open_adapter("trt8"), open_gpu(), load_tensors("in/feed-0.npz")
-with Engine(adapter, gpu, Path("out/engine")) as a, Engine(adapter, gpu, Path("out/engine")) as b:
-    a.set_inputs(feed)
-    b.set_inputs(feed)
-    print(all(engine.time_once() > 0 for engine in (a, b, a, b)))
-print(len(gpu._allocations))
-"""
-
-
-def test_two_engines_can_be_timed_in_turn_and_then_freed(tmp_path):
-    job = Job(tmp_path, "8.5.2.2")
-    job.feed(FEED)
-    job.succeed()
-    done = job.execute("-c", TWO_ENGINES)
-    assert (done.stdout, done.stderr) == ("True\n0\n", "")
 
 
 def test_any_tensor_name_can_be_saved(tmp_path):

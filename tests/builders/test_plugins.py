@@ -67,7 +67,7 @@ def test_the_engine_loads_only_with_its_library(tmp_path):
 
 def test_a_library_is_compiled_again_only_when_something_changed(tmp_path):
     job, code = plugin_job(tmp_path, "8.5.2.2"), tmp_path / "code"
-    for name in ("builders", "plugins"):
+    for name in ("builders", "orchestrate_runtime", "plugins"):
         shutil.copytree(ROOT / name, code / name)
     job.env.update(
         PYTHONPATH=f"{code}:{job.double.folder}", ORCHESTRATE_CACHE=str(tmp_path / "cache")

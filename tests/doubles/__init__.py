@@ -1,4 +1,4 @@
-"""Stand-ins for `tensorrt` and `pycuda`, for Python 3.6 and later with onnx and onnxruntime.
+"""Stand-ins for `tensorrt` and the CUDA driver, for Python 3.6 and later with onnx and onnxruntime.
 
     double = install(folder, "8.5.2.2", dla_cores=2)   # any folder on the path, or site-packages
     subprocess.run([python, "-m", "builders"], env={**os.environ, **double.env})
@@ -12,6 +12,8 @@ import hashlib
 import json
 import runpy
 import shutil
+import tempfile
+from functools import lru_cache
 from pathlib import Path
 
 from tests.support.requirements import compile_library
@@ -64,13 +66,14 @@ class Double:
         return self.journal("build")
 
 
-def install(folder, version, dla_cores=0, pycuda=True, toolkit=False, **settings):
+def install(folder, version, dla_cores=0, toolkit=False, **settings):
     """Copy the doubles into `folder`. `toolkit` adds an nvcc and headers, named in `env`."""
     folder = Path(folder).absolute()
-    for package in ["tensorrt", "pycuda"] if pycuda else ["tensorrt"]:
-        shutil.rmtree(str(folder / package), ignore_errors=True)
-        ignore = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(str(SITE / package), str(folder / package), ignore=ignore)
+    package = folder / "tensorrt"
+    shutil.rmtree(str(package), ignore_errors=True)
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(str(SITE / "tensorrt"), str(package), ignore=ignore)
+    build_libcuda(package)
     init = folder / "tensorrt" / "__init__.py"
     init.write_text(init.read_text().replace('_settings.get("version")', f'"{version}"'))
     double = Double(folder)
@@ -82,8 +85,16 @@ def install(folder, version, dla_cores=0, pycuda=True, toolkit=False, **settings
 
 
 def build_libcuda(folder):
-    """Make a libcuda.so.1 on host memory, for LD_LIBRARY_PATH where there is no pycuda."""
-    compile_library(HERE / "libcuda.c", "-o", Path(folder) / "libcuda.so.1")
+    """Make a libcuda.so.1 on host memory. The tensorrt double loads the one in its own folder."""
+    (Path(folder) / "libcuda.so.1").write_bytes(_libcuda())
+
+
+@lru_cache(maxsize=None)
+def _libcuda():
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "library")
+        compile_library(HERE / "libcuda.c", "-Wl,-soname,libcuda.so.1", "-o", library)
+        return library.read_bytes()
 
 
 def build_plugin_library(path, plugin, *flags):

@@ -162,7 +162,9 @@ def test_labels_may_have_any_of_three_types(parse, dtype):
 def test_it_gives_a_segmenters_detections_and_masks(parse, layout, rows):
     head, outputs = head_for(layout), random_outputs(layout, rows)
     found = candidates(layout, outputs).best_first()
-    found = found.select(slice(300)) if head.includes_nms else head.suppress(found, 0.5, 300)
+    found = (
+        found.select(slice(300)) if head.includes_nms else head.decoder.suppress(found, 0.5, 300)
+    )
     found, expected = visible(found)
     objects = objects_of(parse(layout, *outputs))
     assert len(objects) > 50

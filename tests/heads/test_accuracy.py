@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from orchestrate_runtime.detections import Detections
 from orchestrator.heads import head_for
-from orchestrator.heads.detections import Detections, GroundTruth
+from orchestrator.heads.detections import GroundTruth
 from orchestrator.heads.metrics import average_precision
 from orchestrator.options import Size
 

@@ -5,11 +5,11 @@ import pytest
 from onnx import helper
 
 import orchestrator
+from orchestrate_runtime.detections import Detections
+from orchestrate_runtime.nms import probiou
 from orchestrator.formats.onnx.model import load
 from orchestrator.heads import HEADS, head_for
-from orchestrator.heads.detections import Detections
 from orchestrator.heads.matching import ImageOutputs, match_detections
-from orchestrator.heads.oriented import probiou
 from orchestrator.options import Options, Size
 from orchestrator.verification.verifier import Verifier
 from tests.support.detectors import ANGLE, BEST, NAMES, SIDE, TAILS, options_for, write_detector

@@ -7,13 +7,12 @@
         board.double.set(wrong_outputs=0.5)
 
 Its `python3` is a real Python 3.6 on JetPack 4 and 3.8 after that, with the strict double of that
-JetPack's TensorRT and, like a new board, no pycuda. It has Docker only with a `docker_host`.
+JetPack's TensorRT. It has Docker only with a `docker_host`.
 """
 
 import shlex
 import shutil
 import subprocess
-import tempfile
 import time
 from functools import cache
 from pathlib import Path
@@ -58,13 +57,6 @@ _BINDINGS_VERSIONS = {
     "8.4.1": "8.4.1.5",
     "8.5.2": "8.5.2.2",
 }
-
-
-@cache
-def _libcuda():
-    with tempfile.TemporaryDirectory() as folder:
-        doubles.build_libcuda(folder)
-        return Path(folder, "libcuda.so.1").read_bytes()
 
 
 @cache
@@ -169,11 +161,10 @@ class JetsonSystem:
             _BINDINGS_VERSIONS.get(version, version),
             dla_cores=self.board.facts(self.module).dla_cores,
             gpu=self.board.compute_capability,
-            pycuda=False,
             toolkit=True,
             **settings,
         )
-        (site / "libcuda.so.1").write_bytes(_libcuda())
+        doubles.build_libcuda(site)
         if not (self.folder / "cuda/bin").exists():
             (self.folder / "cuda/bin").symlink_to(site / "cuda/bin")
         return {**self.double.env, "LD_LIBRARY_PATH": site}

@@ -21,7 +21,7 @@ JobState = Literal["absent", "prepared", "queued", "running", "succeeded", "fail
 
 @dataclass(frozen=True)
 class Job:
-    """A command that runs in a folder of its own, with `builders/` and `plugins/` beside it.
+    """A command that runs in a folder of its own, with the builder's code beside it.
 
     It reads `job.json` and `in/`, writes `out/`, and may append to `events.jsonl`.
     """

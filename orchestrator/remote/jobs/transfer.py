@@ -154,16 +154,18 @@ class Uploader:
 
 @cache
 def code_archive() -> bytes:
-    """Zip `builders/` and `plugins/` reproducibly: only names and content affect the bytes."""
+    """Zip the code that a job runs. Only names and content affect the bytes."""
+    files = locations.runtime_sources()
+    for folder in (locations.bundled("builders"), locations.bundled("plugins")):
+        for path in folder.rglob("*"):
+            name = path.relative_to(folder.parent)
+            ignored = any(part == "__pycache__" or part.startswith(".") for part in name.parts)
+            if path.is_file() and not ignored:
+                files[name.as_posix()] = path
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for folder in (locations.bundled("builders"), locations.bundled("plugins")):
-            for path in sorted(folder.rglob("*")):
-                name = path.relative_to(folder.parent)
-                ignored = any(part == "__pycache__" or part.startswith(".") for part in name.parts)
-                if path.is_file() and not ignored:
-                    entry = zipfile.ZipInfo(name.as_posix())
-                    archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+        for entry, path in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(entry), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 

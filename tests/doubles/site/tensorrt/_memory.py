@@ -1,11 +1,54 @@
-"""Device memory, which both CUDA doubles keep on the host."""
+"""Device memory and streams, through the double of the CUDA driver."""
 
 import ctypes
-import sys
+import itertools
 
 import numpy as np
 
+from . import _settings
 from ._strict import Refusal, expect
+
+# As with the real pair, a later `CDLL("libcuda.so.1")` finds the one that is loaded.
+driver = ctypes.CDLL(str(_settings.FOLDER / "libcuda.so.1"))
+driver.double_set_gpu(*map(int, _settings.get("gpu").split(".")))
+driver.double_holds.argtypes = [ctypes.c_uint64, ctypes.c_size_t]
+_Kernel = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_int)
+driver.double_launch.argtypes = [ctypes.c_void_p, _Kernel, ctypes.c_size_t]
+driver.cuStreamSynchronize.argtypes = [ctypes.c_void_p]
+_kernels, _numbers = {}, itertools.count()
+_RUN, _FORGET = 0, 1
+
+
+@_Kernel
+def _dispatch(number, action):
+    if action == _FORGET:
+        del _kernels[number]
+        return 0
+    try:
+        _kernels[number]()
+    except Exception as error:
+        print(f"The tensorrt double's kernel failed: {error!r}", flush=True)
+        return 1
+    return 0
+
+
+def launch(stream, kernel):
+    """Put a function on a stream, which runs it only when something waits for that stream."""
+    number = next(_numbers)
+    _kernels[number] = kernel
+    if driver.double_launch(stream, _dispatch, number):
+        del _kernels[number]
+        raise Refusal("Cuda Runtime (invalid resource handle)")
+
+
+def synchronize(stream):
+    if driver.cuStreamSynchronize(stream):
+        raise Refusal("Cuda Runtime (operation not permitted when stream is capturing)")
+
+
+def need_context():
+    if not driver.double_has_context():
+        raise Refusal("Cuda Runtime (invalid device context)")
 
 
 def numpy_type(name):
@@ -27,9 +70,5 @@ def write(address, array):
 def _check(address, size):
     if not expect(address, int):
         raise Refusal("Parameter check failed: a tensor has no address.")
-    driver = sys.modules.get("pycuda.driver")
-    if driver:
-        try:
-            driver._device_bytes(address, size)
-        except driver.Error as error:
-            raise Refusal(f"Cuda Runtime ({error})") from None
+    if not driver.double_holds(address, size):
+        raise Refusal("Cuda Runtime (an illegal memory access was encountered)")

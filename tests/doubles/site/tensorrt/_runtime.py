@@ -1,5 +1,6 @@
 import hashlib
 import json
+import weakref
 from collections import namedtuple
 
 import numpy as np
@@ -10,9 +11,17 @@ from ._enums import DataType, LayerInformationFormat, TensorIOMode
 from ._logger import Voice
 from ._strict import Refusal, Strict, dla_cores, expect, only, within
 
-__all__ = ["EngineInspector", "ICudaEngine", "IExecutionContext", "IOutputAllocator", "Runtime"]
+__all__ = [
+    "EngineInspector",
+    "ICudaEngine",
+    "IExecutionContext",
+    "IOutputAllocator",
+    "IProfiler",
+    "Runtime",
+]
 
 MAGIC = b"ptrt"
+ACTIVATION_BYTES = 3 << 20
 Binding = namedtuple("Binding", "name key is_input dtype shape")
 
 
@@ -40,6 +49,7 @@ class Runtime(Strict):
         core = getattr(self, "DLA_core", 0)
         _settings.record("load", dla_core=core)
         try:
+            _memory.need_context()
             engine = ICudaEngine(bytes(memoryview(serialized_engine)), self._voice)
             _check_loadable(engine._description, core)
         except Refusal as refusal:
@@ -73,6 +83,8 @@ class ICudaEngine(Strict):
     num_io_tensors = only("8.5")(property(lambda self: len(self._bindings)))
     max_batch_size = only(before="10")(property(lambda self: self._max_batch or 1))
     has_implicit_batch_dimension = only("7", "11")(property(lambda self: bool(self._max_batch)))
+    device_memory_size = only(before="11")(property(lambda self: ACTIVATION_BYTES))
+    device_memory_size_v2 = only("10.3")(property(lambda self: ACTIVATION_BYTES))
 
     def __init__(self, plan, voice):
         self._plan, self._voice = plan, voice
@@ -140,7 +152,14 @@ class IOutputAllocator:
         self._constructed = True
 
 
+class IProfiler:
+    def __init__(self):
+        self._constructed = True
+
+
 class IExecutionContext(Strict):
+    profiler = None
+
     def __init__(self, engine):
         self._engine, self._graph = engine, None
         self._shapes = {each.name: each.shape for each in engine._bindings if each.is_input}
@@ -150,6 +169,14 @@ class IExecutionContext(Strict):
     @only(before="10")
     def execute_async(self, batch_size, bindings, stream_handle):
         return self._execute(dict(zip(self._engine._named, bindings)), stream_handle, batch_size)
+
+    @only(before="10")
+    def execute(self, batch_size, bindings):
+        return self._execute(dict(zip(self._engine._named, bindings)), None, batch_size)
+
+    @only("6")
+    def execute_v2(self, bindings):
+        return self._execute(dict(zip(self._engine._named, bindings)), None)
 
     @only("6", "10")
     def execute_async_v2(self, bindings, stream_handle):
@@ -200,16 +227,17 @@ class IExecutionContext(Strict):
         return self._compute(feed)[binding.key].shape
 
     def _execute(self, addresses, stream, batch=None):
-        expect(stream, int)
         try:
-            self._run(addresses, batch)
+            self._enqueue(dict(addresses), stream, batch)
         except Refusal as refusal:
             self._engine._voice.error(refusal)
             return False
         return True
 
-    def _run(self, addresses, batch):
+    def _enqueue(self, addresses, stream, batch):
+        """With no stream, it runs at once."""
         engine = self._engine
+        _memory.need_context()
         if (batch is None) != (engine._max_batch is None) or (batch and batch > engine._max_batch):
             raise Refusal("Parameter check failed: this call does not suit the engine's batch.")
         if any(-1 in shape for shape in self._shapes.values()):
@@ -217,11 +245,27 @@ class IExecutionContext(Strict):
         if _settings.get("run_error"):
             raise Refusal(_settings.get("run_error"))
         leading = (batch,) if batch else ()
+        shapes = {name: leading + shape for name, shape in self._shapes.items()}
+        # A graph keeps the kernel, but neither the context nor its memory.
+        context = weakref.proxy(self)
+        # These wait for the GPU, which is also what a capture cannot record.
+        waits = self._allocators or self._open().operators & {"NonMaxSuppression", "NonZero"}
+        if stream is not None and not waits and not self.profiler:
+            _memory.launch(stream, lambda: context._run(addresses, shapes))
+            return
+        if stream is not None:
+            _memory.synchronize(stream)
+        self._run(addresses, shapes)
+        if self.profiler and (stream is None or within("8")):
+            for number, layer in enumerate(engine._description["layers"], 1):
+                name = layer["Name"] if isinstance(layer, dict) else layer
+                expect(self.profiler, IProfiler).report_layer_time(name, number / 1000)
+
+    def _run(self, addresses, shapes):
+        engine = self._engine
         results = self._compute(
             {
-                each.key: _memory.read(
-                    addresses[each.name], leading + self._shape(each), each.dtype
-                )
+                each.key: _memory.read(addresses[each.name], shapes[each.name], each.dtype)
                 for each in engine._bindings
                 if each.is_input
             }
@@ -237,6 +281,8 @@ class IExecutionContext(Strict):
             if allocator:
                 address = allocator.reallocate_output(binding.name, address, array.nbytes, 256)
                 allocator.notify_shape(binding.name, array.shape)
+            elif address % 256:
+                raise Refusal("Parameter check failed: an address is not aligned to 256 bytes.")
             _memory.write(address, array)
 
     def _open(self):
