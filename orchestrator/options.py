@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, cast, get_args
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
+from orchestrate_runtime.decoding import DEFAULT_IOU, DEFAULT_THRESHOLD
 from orchestrator.values import Setting
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -62,6 +63,7 @@ Constant = tuple[FiniteFloat | Side, ...]
 
 MAX_SIDE = 16384
 MAX_BATCH = 4096
+MAX_DETECTIONS = 1000  # The NMS plugins look at few more candidates than this.
 MAX_TENSOR_VALUES = 2**31 - 1  # TensorRT's own limit
 
 
@@ -290,6 +292,36 @@ class Options(ModelOptions):
         convert=True,
         key="content",
         repeatable=True,
+    )
+    end_to_end: bool = _option(
+        False, "Put a detector's preprocessing and NMS in the engine.", convert=True
+    )
+    frame: WrittenSize | None = _option(
+        None, "With --end-to-end: resize frames of this size in the engine.", "WxH", convert=True
+    )
+    score_threshold: float = _option(
+        DEFAULT_THRESHOLD,
+        f"With --end-to-end: the lowest score; {DEFAULT_THRESHOLD} by default.",
+        "SCORE",
+        convert=True,
+        gt=0,
+        lt=1,
+    )
+    iou_threshold: float = _option(
+        DEFAULT_IOU,
+        f"With --end-to-end: the overlap at which NMS drops a box; {DEFAULT_IOU} by default.",
+        "IOU",
+        convert=True,
+        gt=0,
+        le=1,
+    )
+    max_detections: int = _option(
+        100,
+        "With --end-to-end: the most for one frame; 100 by default.",
+        "N",
+        convert=True,
+        ge=1,
+        le=MAX_DETECTIONS,
     )
     route: RouteName | None = _option(None, "TensorRT's Caffe or UFF parser, or ONNX.")
     decode: Decode | None = _option(None, "How YOLO's boxes are decoded.")

@@ -19,7 +19,7 @@ LAYERS = [
     "graph heads images",
     "data dla fp16 platforms",
     "formats remote",
-    "quantisation doctor",
+    "quantisation end_to_end doctor",
     "strategies verification inference",
     "planning",
     "store",
@@ -29,7 +29,7 @@ LAYERS = [
     "__init__ __main__",
 ]
 WHAT = {"graph", "heads", "data", "dla", "fp16", "formats", "quantisation", "strategies"}
-WHAT |= {"verification", "inference"}
+WHAT |= {"verification", "inference", "end_to_end"}
 WHERE = {"images", "platforms", "remote", "doctor"}
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 RUNTIME = {"orchestrate_runtime", "numpy", "cv2"}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from builders.adapters import open_adapter
 from builders.measuring import gpu_timer, performance
 from orchestrate_runtime.cuda import open_gpu
 from orchestrate_runtime.engine import Engine

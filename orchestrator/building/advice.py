@@ -17,18 +17,24 @@ from orchestrator.store.manifest import Manifest
 from orchestrator.strategies.base import NotReusable
 from orchestrator.text import first_few
 from orchestrator.values import Check
-from orchestrator.verification.verifier import Verifier
+from orchestrator.verification.verifier import BaseVerifier, Verifier
 
 _TOLERANCE_ADVICE = "If the error is acceptable, raise --tolerance."
+_END_TO_END_ADVICE = (
+    "Build it without --end-to-end, which shows whether FP16 spoils the network, and where.\n"
+    + _TOLERANCE_ADVICE
+)
 
 
 def advice_for(
-    checks: Mapping[str, Check], plan: Plan, built: Graph | None, verifier: Verifier
+    checks: Mapping[str, Check], plan: Plan, built: Graph | None, verifier: BaseVerifier
 ) -> str | None:
     """`built` is the graph that was sent."""
     if plan.model.is_quantised or not _failed_by_rounding(checks, plan.options):
         return None
-    advice = _rounding_advice(plan.model, plan.options, built, verifier)
+    advice: str | None = _END_TO_END_ADVICE
+    if isinstance(verifier, Verifier):
+        advice = _rounding_advice(plan.model, plan.options, built, verifier)
     if not plan.approximation:
         return advice
     exact = f"It approximates {plan.approximation.summary}. To rule that out, add --dla-exact."
@@ -68,7 +74,7 @@ def _rounding_advice(
 
 
 def advice_for_reused(
-    checks: Mapping[str, Check], plan: Plan, earlier: Manifest, verifier: Verifier
+    checks: Mapping[str, Check], plan: Plan, earlier: Manifest, verifier: BaseVerifier
 ) -> str | None:
     """As `advice_for`. Raises `NotReusable` if today's samples call for another graph."""
     model, options, graph = plan.model, plan.options, None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from orchestrator.building.conversion import fitted_graph, write_graph
+from orchestrator.building.conversion import fitted_graph, with_end_to_end, write_graph
 from orchestrator.building.copies import input_copies
 from orchestrator.capabilities import oldest_capabilities
 from orchestrator.errors import Blocked, InputError
@@ -71,4 +71,5 @@ def _write_model(
             strategy = strategy_for(copies.of_data(original, options))
             inputs = copies.build_inputs(model, route, graph, store.root, BuildLog())
             graph = strategy.start(inputs).first().graph or graph
+        graph = with_end_to_end(graph, model, options, route)
         return write_graph(graph, route, path, fp16=not is_fp32 and options.precision == "fp16")

@@ -17,7 +17,9 @@ from orchestrator.building.jobs import JobResult, mark_collected, run_job
 from orchestrator.building.pinning import asked_layers
 from orchestrator.building.preparation import prepare_graph
 from orchestrator.building.request import BuildRequest, model_record
+from orchestrator.building.verifiers import verifier_for
 from orchestrator.dla.prediction import chip_of, predict_placement
+from orchestrator.end_to_end.interface import EndToEnd
 from orchestrator.errors import BuildFailed
 from orchestrator.events import BuildLog
 from orchestrator.files import sha256_of
@@ -30,6 +32,7 @@ from orchestrator.store.engines import Entry
 from orchestrator.store.manifest import (
     PLUGIN_NAME,
     BuildRecord,
+    EndToEndRecord,
     EngineFile,
     ImageRecord,
     Manifest,
@@ -40,7 +43,7 @@ from orchestrator.store.manifest import (
 from orchestrator.strategies.base import Accepted, Attempt
 from orchestrator.values import Check, digest_of
 from orchestrator.verification.verifier import (
-    Verifier,
+    BaseVerifier,
     accuracy_warnings,
     check_placement,
     gpu_checks_not_run,
@@ -72,7 +75,7 @@ class _EngineBuild:
         self._graph: Graph | None = None
         self._fp32_layers: dict[str, tuple[str, ...]] = {}
         self._native: ConvertedModel | None = None
-        self._verifier: Verifier | None = None
+        self._verifier: BaseVerifier | None = None
 
     def run(self) -> Entry:
         model = self._prepare()
@@ -104,8 +107,8 @@ class _EngineBuild:
                 self._plan = replace(plan, approximation=prepared.approximation)
             if plan.environment.has_gpu:
                 renamed = self._native.outputs if self._native else None
-                self._verifier = Verifier(
-                    plan.model, plan.strategy.samples, renamed, plan.strategy.tolerance
+                self._verifier = verifier_for(
+                    plan.model, plan.strategy, plan.route.tensorrt, renamed, plan.strategy.samples
                 )
         return model_record(request.model_set, request.plan.model, names, self._store.digests)
 
@@ -165,11 +168,8 @@ class _EngineBuild:
         if self._native:
             return self._native
         assert graph
-        plan = self._plan
         with self._log.timing("converting"):
-            return convert_to_onnx(
-                plan.model, graph, plan.route, plan.options.precision, self._scratch
-            )
+            return convert_to_onnx(self._plan, graph, self._scratch)
 
     def _verify(self, built: JobResult, files: list[Path]) -> dict[str, Check]:
         options, verifier = self._plan.options, self._verifier
@@ -236,6 +236,7 @@ class _EngineBuild:
                 implicit_batch=result.implicit_batch,
                 compute_capabilities=result.compute_capabilities or (),
             ),
+            end_to_end=_end_to_end_record(self._plan),
             plugins=tuple(PluginFile(file=path.name, **_content_of(path)) for path in files[1:]),
             calibration=accepted.calibration,
             checks=checks,
@@ -280,6 +281,13 @@ def _build_spec(
         timing_caches=[f"in/{path.name}" for path in timing_caches],
         feeds=[f"in/{path.name}" for path in feeds],
     )
+
+
+def _end_to_end_record(plan: Plan) -> EndToEndRecord | None:
+    if not plan.route.end_to_end:
+        return None
+    engine = EndToEnd(plan.model, plan.options, plan.route.tensorrt)
+    return EndToEndRecord.model_validate(engine.record())
 
 
 def _dla_spec(plan: Plan, graph: Graph | None) -> Dla | None:

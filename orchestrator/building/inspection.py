@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.building.context import Context
-from orchestrator.building.conversion import fitted_graph
+from orchestrator.building.conversion import fitted_graph, with_end_to_end
 from orchestrator.building.job_inputs import uff_converter
 from orchestrator.building.pinning import asked_layers
 from orchestrator.building.preparation import PreparedGraph, prepare_graph
@@ -123,7 +123,7 @@ def dry_run(plan: Plan, context: Context) -> Plan:
     if plan.route.name == "onnx":
         graph = fitted_graph(plan.model, plan.route)
         asked_layers(plan.model, plan.options, graph)
-        for weight in graph.weights.values():
+        for weight in with_end_to_end(graph, plan.model, plan.options, plan.route).weights.values():
             weight.read()
         if not plan.route.for_dla:
             return plan

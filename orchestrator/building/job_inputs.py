@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.building.context import Context, one_target
-from orchestrator.building.conversion import write_graph
+from orchestrator.building.conversion import with_end_to_end, write_graph
 from orchestrator.building.jobs import job_id, mark_collected, run_job
 from orchestrator.errors import Blocked
-from orchestrator.formats.base import Model, Route
 from orchestrator.graph.graph import Graph
 from orchestrator.job_format import CaffeSource, OnnxSource, UffSource, UffSpec
-from orchestrator.options import Precision, ShapeRange
+from orchestrator.options import ShapeRange
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.route import onnx_alternative
 from orchestrator.platforms.environment import uff_environment
@@ -34,11 +33,11 @@ class ConvertedModel:
     """The reference's name for each output of the engine, where a parser renames them."""
 
 
-def convert_to_onnx(
-    model: Model, graph: Graph, route: Route, precision: Precision, folder: Path
-) -> ConvertedModel:
+def convert_to_onnx(plan: Plan, graph: Graph, folder: Path) -> ConvertedModel:
+    model, route = plan.model, plan.route
+    graph = with_end_to_end(graph, model, plan.options, route)
     # The other generations take FP16 from a builder flag.
-    fp16 = precision == "fp16" and route.tensorrt.strongly_typed
+    fp16 = plan.options.precision == "fp16" and route.tensorrt.strongly_typed
     files = write_graph(graph, route, folder / "model.onnx", fp16=fp16)
     profile, max_batch = model.profile, None
     if profile and not route.tensorrt.at_least(7):  # These drop the batch axis, and need its limit.

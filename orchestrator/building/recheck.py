@@ -8,13 +8,14 @@ from orchestrator.building.advice import advice_for_reused
 from orchestrator.building.context import Context
 from orchestrator.building.copies import InputCopies
 from orchestrator.building.jobs import JobResult, run_engine
+from orchestrator.building.verifiers import verifier_for
 from orchestrator.events import BuildLog
 from orchestrator.options import Precision
 from orchestrator.planning.plan import Plan
 from orchestrator.store.manifest import Manifest
 from orchestrator.values import Check, check_warnings
 from orchestrator.verification.verifier import (
-    Verifier,
+    BaseVerifier,
     accuracy_warnings,
     gpu_checks_not_run,
     require_passed,
@@ -37,7 +38,9 @@ def recheck(
     model, options, renamed = plan.model, plan.options, None
     if plan.route.name == "native":
         renamed = model.native_source(plan.route, scratch).outputs
-    verifier = Verifier(model, plan.strategy.samples, renamed, plan.strategy.tolerance)
+    verifier = verifier_for(
+        model, plan.strategy, plan.route.tensorrt, renamed, plan.strategy.samples
+    )
     inputs = copies.build_inputs(model, plan.route, None, context.store.root, log)
     # An ONNX file's metadata may have changed since, and with it the hash that was recorded.
     hashes = {path: earlier.identity["files"][role] for role, path in model.files.items()}
@@ -68,7 +71,9 @@ def recheck(
     )
 
 
-def judge_run(done: JobResult, verifier: Verifier | str, precision: Precision) -> dict[str, Check]:
+def judge_run(
+    done: JobResult, verifier: BaseVerifier | str, precision: Precision
+) -> dict[str, Check]:
     """The GPU checks after `run_engine`. `verifier` may be the reason why there is none."""
     loaded = {"deserialised": Check.judged(done.load_failure)}
     if not done.result.loaded:

@@ -8,6 +8,7 @@ from orchestrator.building.context import Context, one_target
 from orchestrator.building.copies import input_copies
 from orchestrator.building.jobs import run_engine
 from orchestrator.building.recheck import judge_run
+from orchestrator.building.verifiers import verifier_for
 from orchestrator.capabilities import capabilities_of
 from orchestrator.config.load import Config
 from orchestrator.config.validation import validate
@@ -27,7 +28,7 @@ from orchestrator.store.manifest import Manifest
 from orchestrator.strategies import strategy_for
 from orchestrator.strategies.base import Strategy
 from orchestrator.values import Check
-from orchestrator.verification.verifier import Verifier, gpu_checks_not_run
+from orchestrator.verification.verifier import BaseVerifier, gpu_checks_not_run
 
 
 def reverify(
@@ -93,13 +94,13 @@ def _run(
     runner: Runner,
 ) -> dict[str, Check]:
     with input_copies(scratch, context.store.digests) as copies:
-        verifier: Verifier | str
+        verifier: BaseVerifier | str
         if isinstance(model := _model_of(manifest, options, context), str):
             strategy, verifier = strategy_for(options), model
         else:
             strategy = strategy_for(options, model)
             verifier = _verifier_for(manifest, copies.of_model(model), strategy, samples, scratch)
-        feeds = verifier.write_feeds(scratch) if isinstance(verifier, Verifier) else []
+        feeds = verifier.write_feeds(scratch) if isinstance(verifier, BaseVerifier) else []
         done = run_engine(files, options.dla, feeds, runner, context, scratch)
         return judge_run(done, verifier, strategy.precision)
 
@@ -160,11 +161,12 @@ def _model_of(manifest: Manifest, options: Options, context: Context) -> Model |
 
 def _verifier_for(
     manifest: Manifest, model: Model, strategy: Strategy, samples: Path | None, scratch: Path
-) -> Verifier:
+) -> BaseVerifier:
     outputs = None
+    tensorrt = capabilities_of(manifest.build.tensorrt, rtx=manifest.build.generation == "rtx")
     if manifest.build.route == "native":
-        route = model.route(capabilities_of(manifest.build.tensorrt), strategy.options)
+        route = model.route(tensorrt, strategy.options)
         outputs = model.native_source(route, scratch).outputs
     if (original := strategy.samples) and original.is_dir():
         samples = samples or original
-    return Verifier(model, samples, outputs, strategy.tolerance)
+    return verifier_for(model, strategy, tensorrt, outputs, samples)

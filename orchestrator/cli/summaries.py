@@ -12,7 +12,7 @@ from orchestrator.building.results import BuildResult
 from orchestrator.dla.approximation import Approximation
 from orchestrator.heads import head_for
 from orchestrator.quantisation.gate import gate_warnings
-from orchestrator.store.manifest import Manifest
+from orchestrator.store.manifest import EndToEndRecord, Manifest
 from orchestrator.store.search import SHORT_KEY
 from orchestrator.text import first_few, format_bytes, format_duration
 from orchestrator.values import Check
@@ -21,6 +21,8 @@ _CHECK_FIGURES = {
     "accuracy": "{measure} {error:.2g}, limit {tolerance:g}",
     "detections": "{detections} in {pictures} pictures, scores within {score_error:.2g}",
     "latency": "median {median_ms:.3g} ms",
+    "performance": "median {median_ms:.3g} ms, {images_per_second:,.0f} images a second, "
+    "{device_memory_mib:,.0f} MiB",
 }
 
 
@@ -66,6 +68,7 @@ def describe_plan(plan: Mapping[str, Any]) -> Iterator[str]:
     traits = [
         plan["precision"],
         plan["dla"] is not None and f"DLA core {plan['dla']}",
+        plan["end_to_end"] and "end to end",
         f"{plan['route']} route",
         plan["decode"] and f"{plan['decode']} decode",
         f"{plan['workspace_mib']} MiB workspace",
@@ -101,6 +104,7 @@ def _describe_engine(manifest: Manifest, path: Path) -> Iterator[str]:
             "engine": f"{shown} ({', '.join(details)})",
             "plugin": ", ".join(plugin.file for plugin in manifest.plugins),
             "runs on": _runs_on(manifest),
+            "end to end": manifest.end_to_end and _end_to_end(manifest.end_to_end),
             "approximates": manifest.build.approximation and manifest.build.approximation.summary,
         }
     )
@@ -157,6 +161,12 @@ def describe_checks(checks: Mapping[str, Check]) -> Iterator[str]:
         yield from fields({name.replace("_", " "): f"{verdict}: {details}" if details else verdict})
 
 
+def _end_to_end(record: EndToEndRecord) -> str:
+    frames = "frames of {}x{}".format(*record.frame) if record.frame else "resized frames"
+    nms = f", {record.nms} at IoU {record.iou_threshold:g}" if record.iou_threshold else ""
+    return f"{frames} to {record.max_detections} boxes, scores from {record.score_threshold:g}{nms}"
+
+
 def _runs_on(manifest: Manifest) -> str:
     fingerprint = manifest.fingerprint
     if capabilities := manifest.engine.compute_capabilities:
@@ -172,6 +182,8 @@ def _runs_on(manifest: Manifest) -> str:
 def _figures(name: str, check: Check) -> str:
     if "score_error" in check.figures:  # An SSD's accuracy is that of its detections.
         name = "detections"
+    elif "images_per_second" in check.figures:
+        name = "performance"
     try:
         return _CHECK_FIGURES.get(name, "").format(**check.figures)
     except (KeyError, ValueError, TypeError, OverflowError):  # It may have come from a device.

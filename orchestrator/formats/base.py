@@ -78,6 +78,7 @@ class Route:
     plugin_libraries: tuple[Path, ...] = ()
     """The user's own, which may supply operators that the parser lacks."""
     for_dla: bool = False
+    end_to_end: bool = False
     warnings: tuple[str, ...] = ()
 
 

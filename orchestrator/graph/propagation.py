@@ -274,17 +274,17 @@ def _inlined_branch(node: NodeProto, branch: onnx.GraphProto) -> Iterator[NodePr
     nodes += body.node
     names = {name: f"{node.output[0]}.{name}" for n in nodes for name in n.output if name}
     for inner in nodes:
-        _rename(inner, names)
+        rename(inner, names)
         yield inner
     for result, output in zip(body.output, node.output, strict=False):
         yield helper.make_node("Identity", [names.get(result.name, result.name)], [output])
 
 
-def _rename(node: NodeProto, names: Mapping[str, str]) -> None:
+def rename(node: NodeProto, names: Mapping[str, str]) -> None:
     for tensors in (node.input, node.output):
         tensors[:] = [names.get(name, name) for name in tensors]
     for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         for value in body.output:
             value.name = names.get(value.name, value.name)
         for inner in body.node:
-            _rename(inner, names)
+            rename(inner, names)

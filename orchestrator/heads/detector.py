@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import ClassVar
 
 from orchestrate_runtime.decoding import DEFAULT_LIMIT, Decoder
 from orchestrate_runtime.detections import Detections
@@ -41,9 +40,9 @@ class DetectorHead(Head):
     is_detector = True
     fp32_postprocessing = True
     smallest_scale = SMALLEST_DETECTOR_SCALE
-    min_overlap: ClassVar[float] = MIN_OVERLAP
+    min_overlap: float = MIN_OVERLAP
     """The IoU at which an engine's box matches the reference's."""
-    similarity_of: ClassVar[str | None] = None
+    similarity_of: str | None = None
     """What `similarity` compares, if that is more than upright boxes: `mask`, for example."""
     prototypes: int = USUAL_PROTOTYPES
     """How many a segmenter has."""

@@ -10,7 +10,7 @@ from orchestrator.arrays import Tensors, item_of, np
 from orchestrator.heads.base import Comparison
 from orchestrator.heads.detections import SCORE_THRESHOLD, agreement
 from orchestrator.heads.tensors import TOLERANCES
-from orchestrator.options import Precision, Size
+from orchestrator.options import Options, Precision, Size
 from orchestrator.values import Check
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ UNMATCHED_SHARES: dict[Precision, float] = {"fp32": 0.05, "fp16": 0.05, "int8": 
 MEDIAN_IOUS: dict[Precision, float] = {"fp32": 0.98, "fp16": 0.9, "int8": 0.7}
 MIN_MATCHES_FOR_MEDIAN = 5
 LOWEST_SCORE = 0.01
+COVER_SHARE = 0.7
+"""A dropped box overlaps a kept one by this share of NMS's threshold, even after clipping."""
 MAX_SCORED_DETECTIONS = 100
 CUT_OFF_MARGIN = 2
 """A row whose score is this many times the last row's is not one that rounding can push out."""
@@ -35,6 +37,13 @@ class ImageOutputs(NamedTuple):
     expected: Tensors
     actual: Tensors
     size: Size
+
+
+class FinalImage(NamedTuple):
+    wanted: Detections
+    candidates: Detections
+    """All the reference's rows."""
+    got: Detections
 
 
 class _Match(NamedTuple):
@@ -65,11 +74,7 @@ def match_detections(
     unmatched = len(gaps) - len(ious)
     failure = None
     if unmatched > UNMATCHED_SHARES[precision] * len(gaps):
-        also = f" and {head.similarity_of}" if head.similarity_of else ""
-        failure = (
-            f"{unmatched} of the {len(gaps)} detections of engine and reference have no match "
-            f"of their class{also} in the other, with a score within {tolerance:g}"
-        )
+        failure = _no_match(head, unmatched, len(gaps), tolerance)
     elif _are_misplaced(ious, precision, limit):
         failure = f"matching boxes overlap by a median IoU of only {np.median(ious):.3g}"
     elif not in_reference:
@@ -81,6 +86,62 @@ def match_detections(
         unmatched=unmatched,
         score_error=max((gap for gap in gaps if gap <= tolerance), default=0.0),
         tolerance=tolerance,
+    )
+
+
+def match_final_detections(
+    head: DetectorHead,
+    images: Sequence[FinalImage],
+    options: Options,
+    precision: Precision,
+    limit: float | None = None,
+) -> Check:
+    """For an engine with its own NMS. Rounding may keep another box of an object, and no more.
+
+    Each of its detections must be one of the reference's candidates, and each of the reference's
+    must be kept or rightly suppressed. Their numbers must agree, or else NMS left duplicates.
+    """
+    tolerance, share = _score_tolerance(precision, limit), UNMATCHED_SHARES[precision]
+    in_reference, missing, surplus, matches = 0, 0, 0, []
+    for wanted, candidates, got in images:
+        is_full = len(got) >= options.max_detections
+        lowest = (got.scores[-1] if is_full else options.score_threshold) + tolerance
+        certain = wanted.select(wanted.scores >= lowest)
+        covers = (
+            (agreement(certain.boxes, got.boxes) >= COVER_SHARE * options.iou_threshold)
+            & (certain.classes[:, None] == got.classes)
+            & (certain.scores[:, None] <= got.scores + tolerance)
+        )
+        in_reference += len(certain)
+        missing += int((~covers.any(axis=1)).sum())
+        surplus += max(int((got.scores >= lowest).sum()) - len(wanted), 0)
+        matches += _nearest(head, got, candidates, options.score_threshold / 2 - tolerance)
+    good = [match for match in matches if match.score_gap <= tolerance]
+    total, unmatched = in_reference + len(matches), missing + len(matches) - len(good)
+    ious, failure = [match.iou for match in good], None
+    if unmatched > share * total:
+        failure = _no_match(head, unmatched, total, tolerance)
+    elif surplus > max(2 * share * in_reference, 1):
+        failure = f"it gives {surplus} detections more than the reference's {in_reference}"
+    elif _are_misplaced(ious, precision, limit):
+        failure = f"matching boxes overlap by a median IoU of only {np.median(ious):.3g}"
+    elif not in_reference:
+        return Check.not_run("the reference detects nothing; give --samples images with objects")
+    return Check.judged(
+        failure,
+        pictures=len(images),
+        detections=in_reference,
+        unmatched=unmatched,
+        score_error=max((match.score_gap for match in good), default=0.0),
+        tolerance=tolerance,
+    )
+
+
+def _no_match(head: DetectorHead, unmatched: int, total: int, tolerance: float) -> str:
+    also = f" and {head.similarity_of}" if head.similarity_of else ""
+    return (
+        f"{unmatched} of the {total} detections of engine and reference have no match "
+        f"of their class{also} in the other, with a score within {tolerance:g}"
     )
 
 

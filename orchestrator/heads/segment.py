@@ -46,7 +46,9 @@ def _masks(found: Detections) -> Array:
     """A flat mask for each. A box's edge covers part of a pixel, so it can move a little."""
     logits = found.mask_logits()
     count, height, width = logits.shape
-    x1, y1, x2, y2 = (found.boxes * (width, height, width, height)).T[..., None]
+    corner, far = np.reshape(found.prototype_box, (2, 2))
+    boxes = (found.boxes.reshape(-1, 2, 2) - corner) / (far - corner) * (width, height)
+    x1, y1, x2, y2 = boxes.reshape(-1, 4).T[..., None]
     xs, ys = np.arange(width), np.arange(height)
     across = (np.minimum(x2, xs + 1) - np.maximum(x1, xs)).clip(min=0).astype(np.float32)
     down = (np.minimum(y2, ys + 1) - np.maximum(y1, ys)).clip(min=0).astype(np.float32)

@@ -68,6 +68,7 @@ class Plan:
             "decode": self.route.decode,
             "precision": self.strategy.precision,
             "dla": self.options.dla,
+            "end_to_end": self.route.end_to_end,
             "approximation": self.approximation and self.approximation.model_dump(mode="json"),
             "workspace_mib": self.workspace_mib,
             "engine_name": self.engine_name,
@@ -116,7 +117,9 @@ def _engine_name(model: Model, options: Options, route: Route) -> str:
     marks = (
         precision != "fp16" and precision,
         options.dla is not None and f"dla{options.dla}",
-        route.name != usual.name and route.name,
+        route.end_to_end and "e2e",
+        options.frame and "x".join(map(str, options.frame)),
+        route.name != usual.name and not route.end_to_end and route.name,
         route.decode != usual.decode and route.decode,
         options.raw_outputs and "raw",
         (options.batch or 1) > 1 and f"b{options.batch}",

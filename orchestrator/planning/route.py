@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.data.plugin_libraries import check_libraries
+from orchestrator.end_to_end.rules import check_end_to_end, end_to_end_warnings, require_buildable
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import Model, Route
 from orchestrator.formats.lookup import FORMATS
@@ -26,6 +27,7 @@ def check_options(model: Model, options: Options) -> None:
                 "Leave it out.",
             )
     check_libraries(options.plugin_library)
+    check_end_to_end(model, options)
     if strategy_for(options).samples and not model.preprocessing:
         raise InputError(
             f"{model.name} declares no preprocessing, so pictures cannot be fed to it.",
@@ -34,7 +36,13 @@ def check_options(model: Model, options: Options) -> None:
 
 
 def choose_route(model: Model, options: Options, tensorrt: TensorRTCapabilities) -> Route:
-    route = model.route(tensorrt, options)
+    if options.end_to_end:
+        require_buildable(model, tensorrt)
+        route = model.route(tensorrt, options.model_copy(update={"route": "onnx"}))
+        warnings = (*route.warnings, *end_to_end_warnings(options, tensorrt))
+        route = replace(route, end_to_end=True, warnings=warnings)
+    else:
+        route = model.route(tensorrt, options)
     if options.dla is not None and model.profile and route.name == "onnx":
         raise Blocked(
             "A DLA takes only static shapes.", "Use --batch 1, or one shape with --shape."

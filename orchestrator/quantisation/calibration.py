@@ -145,7 +145,8 @@ class Calibration:
     def source(self) -> CalibrationSource:
         if self.user_cache:
             return "cache"
-        return "host" if self.is_explicit else "tensorrt"
+        # TensorRT's calibrator would need an end-to-end engine's frames, which take gigabytes.
+        return "host" if self.is_explicit or self.route.end_to_end else "tensorrt"
 
     @cached_property
     def key(self) -> str:

@@ -6,10 +6,10 @@ validation set measures the engine's accuracy. Validation images are used for no
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.arrays import Tensors
+from orchestrator.arrays import Tensors, np
 from orchestrator.data.batches import Batcher
 from orchestrator.data.categories import ModelClasses
 from orchestrator.data.files import list_images, samples_of
@@ -56,6 +56,18 @@ class Dataset:
         pairs = zip(fp32, int8, strict=True)
         is_labelled = len(truths) == len(images)
         return self.head.score(pairs, self.batcher.size, truths if is_labelled else None)
+
+    def for_engine(self, batcher: Batcher, head: Head) -> "Dataset":
+        """The validation set for an end-to-end engine, whose input may be a larger frame."""
+        room = max(1, MAX_FEED_BYTES // math.prod(batcher.shape[1:]))
+        validation, truths = self.validation[:room], {}
+        for path in filter(self.truths.__contains__, validation):
+            old, new = (np.array(each.load(path).placement) for each in (self.batcher, batcher))
+            corners = (self.truths[path].boxes.reshape(-1, 2) - old[:2]) / old[2:]
+            boxes = (corners * new[2:] + new[:2]).reshape(-1, 4)
+            truths[path] = replace(self.truths[path], boxes=boxes)
+        warnings = _room_warnings(room, len(self.validation))
+        return Dataset(batcher, head, (), (), validation, truths, warnings)
 
 
 def read_dataset(
@@ -168,11 +180,13 @@ def _split(
     else:
         validation = validation or _take(rest, VALIDATION_SHARE, min(room, MAX_VALIDATION))
         tuning = _take(rest, TUNING_SHARE, MAX_TUNING)
-    if len(validation) > room:
-        warnings.append(
-            f"Only {room} of the {len(validation)} samples are sent to judge the engine."
-        )
+    warnings += _room_warnings(room, len(validation))
     return sorted(rest, key=lambda path: path.parts), tuning, validation[:room], shares_folder
+
+
+def _room_warnings(room: int, images: int) -> list[str]:
+    warning = f"Only {room} of the {images} samples are sent to judge the engine."
+    return [warning] if images > room else []
 
 
 def _take(paths: list[Path], share: float, limit: int) -> list[Path]:

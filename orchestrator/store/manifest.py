@@ -106,6 +106,21 @@ class BuildRecord(Record):
     recipe: dict[str, str] = Field(description="How it was made. This is not part of the key.")
 
 
+class EndToEndRecord(Record):
+    """The preprocessing and NMS inside the engine. `model` describes the network between them."""
+
+    frame: tuple[int, int] | None = Field(description="Width and height, if the engine resizes.")
+    preprocessing: dict[str, Any] = Field(description="What is left to do before the engine.")
+    network_box: tuple[float, float, float, float] = Field(
+        description="Left, top, right and bottom of the network's input, in fractions of the "
+        "engine's. A segmenter's prototypes cover it."
+    )
+    score_threshold: float
+    iou_threshold: float | None = Field(description="None if the model's boxes are final.")
+    max_detections: int
+    nms: str | None
+
+
 class ReuseRecord(Record):
     """The engine was built for another key. `target`, `build` and `timings` describe that."""
 
@@ -129,6 +144,7 @@ class Manifest(Record):
     fingerprint: Fingerprint
     build: BuildRecord
     engine: EngineFile
+    end_to_end: EndToEndRecord | None = None
     plugins: tuple[PluginFile, ...] = ()
     calibration: dict[str, Any] | None = None
     checks: dict[str, Check]

@@ -3,7 +3,7 @@
 If TensorRT's calibrator aborts, they start again from a Q/DQ graph.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from orchestrator.arrays import Tensors
 from orchestrator.data.npz import write_tensors
+from orchestrator.end_to_end.interface import EndToEnd
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.files import locked, replacing, write_atomically
 from orchestrator.graph.graph import Graph
@@ -77,6 +78,12 @@ class Int8Attempts(Attempts):
         self._reference = Topology(model.reference())
         self._data = data = read_dataset(model, self._reference.graph, options, digest, reporter)
         inputs.log.warn(*map(inputs.with_original_paths, data.warnings if data else ()))
+        self._end_to_end = EndToEnd(model, options, route.tensorrt) if route.end_to_end else None
+        self._sent = data
+        """The images as the engine takes them, and its outputs' head."""
+        if data and self._end_to_end:
+            self._sent = data.for_engine(self._end_to_end.batcher, self._end_to_end.head)
+            inputs.log.warn(*self._sent.warnings)
         cache = options.calib if options.calib and not options.calib.is_dir() else None
         images, folder = data.calibration if data else (), inputs.store / "calibration"
         self._use(Calibration(model, route, self._reference, images, cache, folder, digest))
@@ -105,7 +112,7 @@ class Int8Attempts(Attempts):
         with self._inputs.log.timing("preparing INT8"):
             # Builds for other devices wait here, and then find the work done.
             with locked(self._calibration.folder / "lock"):
-                if self._calibration.is_explicit:
+                if self._calibration.source == "host":
                     self._calibrate_on_host()
                 if self._search:
                     pinned = self._search.first(pinned)
@@ -173,7 +180,7 @@ class Int8Attempts(Attempts):
 
     def feeds(self) -> list[Path]:
         """The validation images, as `.npz` files for the job."""
-        batches = self._data.batcher.batches(self._data.validation) if self._data else ()
+        batches = self._sent.batcher.batches(self._sent.validation) if self._sent else ()
         paths = []
         for number, batch in enumerate(batches):
             paths.append(self._inputs.scratch / f"validation-{number}.npz")
@@ -280,12 +287,15 @@ class Int8Attempts(Attempts):
         if not (data := self._data) or not data.validation:
             return None, NO_IMAGES
         self._reporter.stage("judging INT8")
+        reference: Callable[[Tensors], Tensors] | None = None
         if outputs is not None:
+            if self._end_to_end and self._sent:
+                data, reference = self._sent, self._end_to_end.reference
             actual = data.batcher.by_image(outputs, len(data.validation))
         elif graph and self._calibration.is_explicit:
             actual = data.batcher.run(Reference(graph), data.validation)
         else:
             return None, NO_OUTPUTS
-        expected = data.batcher.run(Reference(self._reference.graph), data.validation)
+        expected = data.batcher.run(reference or Reference(self._reference.graph), data.validation)
         accuracy = data.accuracy(data.validation, expected, actual)
         return accuracy, None if accuracy else NO_OBJECTS

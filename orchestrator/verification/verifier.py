@@ -1,6 +1,7 @@
 """The checks that an engine must pass: its outputs and bindings against the FP32 reference."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,7 +22,7 @@ from orchestrator.heads.detector import DetectorHead
 from orchestrator.job_format import BuilderResult
 from orchestrator.options import Precision
 from orchestrator.values import Check, Tensor
-from orchestrator.verification.feeds import Samples, make_feeds, raw_pixel_feeds
+from orchestrator.verification.feeds import Feed, Samples, make_feeds, raw_pixel_feeds
 
 GPU_CHECKS = ("deserialised", "bindings", "accuracy", "detections", "latency")
 ROUNDING_MARGIN = 4
@@ -30,43 +31,31 @@ ROUNDING_MARGIN = 4
 _NARROWED = {"int64": "int32", "float64": "float32"}
 
 
-class Verifier:
-    """Makes the inputs to run an engine on, and judges what the engine gives for them.
+class BaseVerifier(ABC):
+    """Makes the inputs to run an engine on, and judges what the engine gives for them."""
 
-    `outputs` maps the engine's output names to the reference's, if a parser renames them.
-    """
+    feeds: list[Feed]
+    _inputs: Sequence[TensorSpec]
+    _outputs: Sequence[TensorSpec]
+    _names: dict[str, str]
+    """The reference's name for each of the engine's outputs."""
 
-    def __init__(
-        self,
-        model: Model,
-        samples: Samples,
-        outputs: Mapping[str, str] | None = None,
-        tolerance: float | None = None,
-    ) -> None:
-        self._model, self._tolerance = model, tolerance
-        self._graph = model.reference()
-        self._names = dict(outputs or {spec.name: spec.name for spec in self._graph.outputs})
-        specs = {spec.name: spec for spec in self._graph.outputs}
-        self._outputs = [replace(specs[theirs], name=ours) for ours, theirs in self._names.items()]
-        self.feeds = make_feeds(model, self._graph.inputs, samples)
-        self._usual, self._raw_pixels = slice(len(self.feeds)), slice(len(self.feeds), None)
-        self.feeds += raw_pixel_feeds(model, self._graph.inputs)
+    @property
+    @abstractmethod
+    def expected(self) -> Sequence[object] | str:
+        """The reference's answer for each feed, or why there is none."""
+
+    @abstractmethod
+    def check_accuracy(self, actual: Sequence[Tensors], precision: Precision) -> Check: ...
+
+    @abstractmethod
+    def check_detections(self, actual: Sequence[Tensors], precision: Precision) -> Check: ...
 
     def write_feeds(self, folder: Path) -> list[Path]:
         paths = [folder / f"feed-{number}.npz" for number in range(len(self.feeds))]
         for path, feed in zip(paths, self.feeds, strict=True):
             write_tensors(path, feed.tensors)
         return paths
-
-    @cached_property
-    def expected(self) -> list[Tensors] | str:
-        """The reference's outputs for each feed, or why there are none."""
-        try:
-            reference = Reference(self._graph)
-            answers = [reference(feed.tensors) for feed in self.feeds]
-        except InputError as error:  # TensorRT has plugins and operators that onnxruntime lacks.
-            return error.cause
-        return [{ours: a[theirs] for ours, theirs in self._names.items()} for a in answers]
 
     def judge(self, out: Path, result: BuilderResult, precision: Precision) -> dict[str, Check]:
         """Every GPU check, from the collected `out` folder of a job that ran the feeds."""
@@ -101,8 +90,42 @@ class Verifier:
 
     def check_bindings(self, tensors: Sequence[Tensor], implicit_batch: int | None) -> Check:
         return compare_bindings(
-            self._graph.inputs, self._outputs, tensors, implicit_batch=implicit_batch is not None
+            self._inputs, self._outputs, tensors, implicit_batch=implicit_batch is not None
         )
+
+
+class Verifier(BaseVerifier):
+    """For a plain engine, whose outputs are those of the reference graph.
+
+    `outputs` maps the engine's output names to the reference's, if a parser renames them.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        samples: Samples,
+        outputs: Mapping[str, str] | None = None,
+        tolerance: float | None = None,
+    ) -> None:
+        self._model, self._tolerance = model, tolerance
+        self._graph = model.reference()
+        self._inputs = self._graph.inputs
+        self._names = dict(outputs or {spec.name: spec.name for spec in self._graph.outputs})
+        specs = {spec.name: spec for spec in self._graph.outputs}
+        self._outputs = [replace(specs[theirs], name=ours) for ours, theirs in self._names.items()]
+        self.feeds = make_feeds(model, self._graph.inputs, samples)
+        self._usual, self._raw_pixels = slice(len(self.feeds)), slice(len(self.feeds), None)
+        self.feeds += raw_pixel_feeds(model, self._graph.inputs)
+
+    @cached_property
+    def expected(self) -> list[Tensors] | str:
+        """The reference's outputs for each feed, or why there are none."""
+        try:
+            reference = Reference(self._graph)
+            answers = [reference(feed.tensors) for feed in self.feeds]
+        except InputError as error:  # TensorRT has plugins and operators that onnxruntime lacks.
+            return error.cause
+        return [{ours: a[theirs] for ours, theirs in self._names.items()} for a in answers]
 
     def check_usual_inputs(self, actual: Sequence[Tensors], precision: Precision) -> Check:
         """`check_accuracy`, with no second try on raw pixels."""

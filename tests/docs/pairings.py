@@ -26,7 +26,7 @@ RELEASES = {
     "trt11": "11.1.0",
     "rtx": "1.7.1",
 }
-GPU, REAL, DOUBLE, UNTRIED = "**GPU**", "built", "double", "untried"
+GPU, REAL, DOUBLE = "**GPU**", "built", "double"
 PLUMBING = "plumbing"
 """The double reads neither Caffe nor UFF, so it runs the reference that it is compared with."""
 
@@ -39,7 +39,6 @@ class Pairing:
     options: dict = field(default_factory=dict)
     ran_on_gpu: bool = False
     """By benchmarks/hardware, on TensorRT 8.5.2.2."""
-    beyond_the_double: tuple = ()
 
     def select(self, folder, **more):
         return find_models(self.source(folder), Options(**self.options, **more), Config(), [folder])
@@ -55,9 +54,7 @@ class Pairing:
             return GPU
         if generation == "rtx":
             return REAL
-        if route.name == "native":
-            return PLUMBING
-        return UNTRIED if generation in self.beyond_the_double else DOUBLE
+        return PLUMBING if route.name == "native" else DOUBLE
 
 
 def caffe(folder):
@@ -86,10 +83,10 @@ PAIRINGS = [
     Pairing("Caffe", "`--route native`", caffe, {"route": "native"}, True),
     Pairing("Caffe", "`--route onnx`", caffe, {"route": "onnx"}, True),
     Pairing("Caffe-SSD", "`--route native`", write_ssd, {"route": "native"}, True),
-    Pairing("Caffe-SSD", "`--route onnx`", write_ssd, {"route": "onnx"}, True, ("trt8",)),
+    Pairing("Caffe-SSD", "`--route onnx`", write_ssd, {"route": "onnx"}, True),
     Pairing("Caffe-SSD", "`--raw-outputs`", write_ssd, {"raw_outputs": True}),
     Pairing("SSD", "`--route native`", ssd, {"route": "native"}),
-    Pairing("SSD", "`--route onnx`", ssd, {"route": "onnx"}, True, ("trt8", "trt10")),
+    Pairing("SSD", "`--route onnx`", ssd, {"route": "onnx"}, True),
     Pairing("SSD", "`--raw-outputs`", ssd, {"raw_outputs": True}),
     Pairing("MODNet", "", modnet, ran_on_gpu=True),
 ]

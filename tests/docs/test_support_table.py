@@ -81,8 +81,6 @@ def test_the_cell_is_true(tmp_path, request, pairing, generation):
 
     plan = make_plan(model, model_set.options, target)
     assert plan.environment.generation == generation
-    if generation in pairing.beyond_the_double:
-        return
     if plan.route.name == "native":  # The double parses neither format, and runs a twin.
         assert pairing.evidence(model_set, generation) != DOUBLE
         double.twin(None, model.reference().save(tmp_path / "twin.onnx")[0])

@@ -97,7 +97,7 @@ class CaffeModel(Model):
         name = choose_parser(self.network, tensorrt, options.route, raw=self.raw_outputs)
         warnings, ssd = self.warnings, self.network.detection_output
         # The ONNX parsers of TensorRT 5 and 6 drop the batch axis, as the Caffe parser does.
-        if name == "onnx" and tensorrt.at_least(7):
+        if name == "onnx" and tensorrt.at_least(7) and not options.end_to_end:
             warnings += (_BATCH_AXIS_WARNING,)
         if name == "native" and ssd and ssd.parameters["clip"]:
             warnings += (_CLIP_WARNING,)

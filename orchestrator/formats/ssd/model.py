@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,7 +53,9 @@ class SsdModel(Model):
 
     def route(self, tensorrt: TensorRTCapabilities, options: Options) -> Route:
         if options.route == "onnx":
-            return self._onnx_route(tensorrt)
+            route = self._onnx_route(tensorrt)
+            # The warnings are about outputs that an end-to-end engine does not have.
+            return replace(route, warnings=()) if options.end_to_end else route
         obstacle = self._native_obstacle(tensorrt)
         if obstacle is None:
             plugins = () if tensorrt.at_least(7) else ("flatten_concat",)

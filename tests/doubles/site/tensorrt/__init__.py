@@ -21,6 +21,7 @@ wrong_outputs  a number that is added to every floating-point output
 Every precision gives FP32's results. Caffe and UFF files are not read: each needs an ONNX twin
 (`Double.twin`). Plugin libraries must come from the toolkit that `install` provides, or from
 `build_plugin_library`. An ONNX node that such a library supplies copies its first input.
+Of TensorRT's own plugins, it computes the two for NMS.
 """
 
 from . import _settings

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from . import _nms
 from ._strict import Refusal
 
 MAX_IR_VERSION = 7  # TensorRT ignores it; old releases of onnxruntime do not.
@@ -28,7 +29,8 @@ class Graph:
         self.inputs = [value.name for value in model.graph.input if value.name not in self.weights]
         self.outputs = [value.name for value in model.graph.output]
         self.operators = {node.op_type for node in model.graph.node}
-        self.dtypes, self.shapes = _infer(model)
+        self._plugins = [node for node in model.graph.node if node.op_type in _nms.SINCE]
+        self.dtypes, self.shapes = _infer(self._without_plugins())
         self._session = None
 
     def sized_by_data(self, name):
@@ -53,12 +55,35 @@ class Graph:
                 options = onnxruntime.SessionOptions()
                 options.intra_op_num_threads, options.log_severity_level = 1, 4
                 self._session = onnxruntime.InferenceSession(
-                    self.model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+                    self._without_plugins().SerializeToString(),
+                    options,
+                    providers=["CPUExecutionProvider"],
                 )
             feed = {name: array.astype(self.dtypes[name]) for name, array in feed.items()}
+            for node in self._plugins:
+                feed.update({n: np.zeros(self.shapes[n], self.dtypes[n]) for n in node.output})
+            for node in self._plugins:  # Each takes one more run of the whole graph.
+                inputs = self._session.run(list(node.input), feed)
+                feed.update(zip(node.output, _nms.compute(node.op_type, _fields(node), *inputs)))
             return dict(zip(self.outputs, self._session.run(self.outputs, feed)))
         except Exception as error:
             raise Refusal(str(error)) from None
+
+    def _without_plugins(self):
+        """The model with a plugin's inputs as outputs, and its outputs as inputs."""
+        if not self._plugins:
+            return self.model
+        model = onnx.ModelProto.FromString(self.model.SerializeToString())
+        graph, batch = model.graph, model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
+        del graph.value_info[:]
+        for node in [node for node in graph.node if node.op_type in _nms.SINCE]:
+            graph.node.remove(node)
+            graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.input)
+            types = _nms.output_types(node.op_type, _fields(node), batch)
+            for name, (kind, shape) in zip(node.output, types):
+                element = TensorProto.INT32 if kind == "int32" else TensorProto.FLOAT
+                graph.input.append(onnx.helper.make_tensor_value_info(name, element, shape))
+        return model
 
     def run_items(self, feed):
         """Run a batch of any size, whatever size the graph is fixed at."""
@@ -72,6 +97,10 @@ class Graph:
             name: np.concatenate([np.atleast_1d(result[name]) for result in results])[:count]
             for name in self.outputs
         }
+
+
+def _fields(node):
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
 
 
 def _infer(model):

@@ -2,7 +2,7 @@
 
 from onnx import TensorProto, numpy_helper
 
-from . import _plugins
+from . import _nms, _plugins
 from ._importers import importers_of
 from ._strict import VERSION_TEXT, Refusal, within
 
@@ -12,7 +12,7 @@ NO_PLUGIN = "Plugin not found, are the plugin name, version, and namespace corre
 
 
 def import_plugins(model):
-    """Refuse unknown operators, and turn plugins' nodes into copies. Returns those plugins."""
+    """Refuse unknown operators, and turn libraries' nodes into copies. Returns the plugins."""
     # Old releases of onnx have no functions.
     functions = {each.name for each in getattr(model, "functions", ()) if within("10")}
     plugins = set()
@@ -26,6 +26,8 @@ def import_plugins(model):
             plugins.add(operator)
             node.op_type, node.domain = "Identity", ""
             del node.input[1:], node.attribute[:]
+        elif operator in _nms.SINCE and operator in _plugins.registered():
+            plugins.add(operator)
         elif operator.endswith("_TRT"):
             raise Refusal(f"The tensorrt double cannot compute the plugin {operator}.", index)
         else:

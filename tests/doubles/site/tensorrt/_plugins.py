@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from . import _settings
+from . import _nms, _settings
 from ._enums import PluginFieldType
 from ._logger import Voice
-from ._strict import Strict, expect, only
+from ._strict import Strict, expect, only, within
 
 __all__ = [
     "IPluginCreator",
@@ -29,7 +29,7 @@ for _library in _settings.FOLDER.glob("libnvinfer.so.*"):
 
 def init_libnvinfer_plugins(logger, namespace):
     Voice(logger)
-    _stock[:] = [INSTANCE_NORM]
+    _stock[:] = [INSTANCE_NORM, *(name for name, span in _nms.SINCE.items() if within(*span))]
     return True
 
 

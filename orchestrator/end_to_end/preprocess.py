@@ -1,0 +1,56 @@
+"""The nodes from a BGR frame to the network's input. They do what the runtime's `frames` does."""
+
+import numpy as np
+from onnx import TensorProto
+
+from orchestrate_runtime.frames import GREY_WEIGHTS, InputFormat
+from orchestrator.end_to_end.nodes import Nodes
+from orchestrator.graph.graph import TensorSpec
+from orchestrator.options import Size
+
+
+def preprocess(n: Nodes, source: TensorSpec, frame: Size | None, form: InputFormat) -> str:
+    """With no `frame`, the source has the network's size already."""
+    pixels = source.name
+    if source.dtype == "uint8":
+        pixels = n("Cast", pixels, to=TensorProto.FLOAT)
+    pixels = n("Transpose", pixels, perm=[0, 3, 1, 2])
+    if frame:
+        pixels = _fit(n, pixels, source.shape[0] or 0, frame, form)
+    if form.channels == 1:
+        weighted = n("Mul", pixels, np.reshape(GREY_WEIGHTS, (1, 3, 1, 1)))
+        pixels = _rounded(n, n.reduce("ReduceSum", weighted, axis=1))
+    elif form.color == "rgb":
+        pixels = n("Gather", pixels, n.integers([2, 1, 0]), axis=1)
+    mean, scale = (np.reshape(values, (1, -1, 1, 1)) for values in (form.mean, form.scale))
+    if mean.any():
+        pixels = n("Sub", pixels, mean)
+    if (scale != 1).any():
+        pixels = n("Mul", pixels, scale)
+    return n("Transpose", pixels, perm=[0, 2, 3, 1]) if form.axes == "nhwc" else pixels
+
+
+def _fit(n: Nodes, pixels: str, batch: int, frame: Size, form: InputFormat) -> str:
+    left, top, width, height = form.region(frame)
+    if (width, height) != frame:
+        unused = "" if n.builder.opset >= 13 else n.builder.constant(n.name("constant"), [])
+        resized = n(
+            "Resize",
+            *(pixels, unused, unused, n.integers([batch, 3, height, width])),
+            mode="linear",
+            coordinate_transformation_mode="half_pixel",
+        )
+        pixels = _rounded(n, resized)
+    if (width, height) == form.size:
+        return pixels
+    if form.resize == "crop":
+        rows = n.slice(pixels, -top, form.height - top, axis=2)
+        return n.slice(rows, -left, form.width - left, axis=3)
+    # Before 8.2, a Pad can only add zeros.
+    borders = [0, 0, top, left, 0, 0, form.height - height - top, form.width - width - left]
+    return n("Add", n("Pad", n("Sub", pixels, form.fill), n.integers(borders)), form.fill)
+
+
+def _rounded(n: Nodes, pixels: str) -> str:
+    """To whole grey levels, as OpenCV leaves them."""
+    return n("Floor", n("Add", pixels, 0.5))
