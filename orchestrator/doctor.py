@@ -72,6 +72,7 @@ def describe(facts: Facts) -> dict[str, str]:
 
     docker = facts.docker or DockerFacts()
     for_docker = f"for Docker in {docker.image_folder}" if docker.image_folder else "for Docker"
+    clocks: dict[bool | None, str] = {True: "clocks fixed", False: "clocks not fixed"}
     topics: dict[str, list[str | None]] = {
         "system": [facts.hostname, f"{facts.system} {facts.architecture}"],
         "gpu": [
@@ -83,7 +84,7 @@ def describe(facts: Facts) -> dict[str, str]:
         ],
         "jetpack": [facts.jetpack, named("L4T", facts.l4t)],
         "dla": [f"{facts.dla_cores} core{'s' * (facts.dla_cores > 1)}" if facts.dla_cores else ""],
-        "power": [facts.power_mode],
+        "power": [facts.power_mode, clocks.get(facts.clocks_fixed)],
         "tensorrt": [
             facts.tensorrt,
             named("TensorRT-RTX", facts.tensorrt_rtx),

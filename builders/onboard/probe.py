@@ -27,6 +27,9 @@ CONTAINERD_CONFIG, CONTAINERD_ROOT = "/etc/containerd/config.toml", "/var/lib/co
 SIGNS_OF_A_GPU = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", "/etc/nv_tegra_release")
 NVIDIA_PCI_VENDOR, DISPLAY_PCI_CLASS = "0x10de", "0x03"
 COMPUTE_CAPABILITY_ATTRIBUTES = (75, 76)
+# 57000000.gpu on a Nano, 17000000.gp10b on a TX2, .gv11b on a Xavier, .ga10b or .gpu on an Orin,
+# and gpu-gpc-0 on a Thor. The video engines have folders there too.
+DEVFREQ, GPU_DEVFREQ = "/sys/class/devfreq/", r"\w+\.(gpu|gp10b|gv11b|ga10b)|gpu-gpc-0"
 
 
 def read(*paths: str) -> str:
@@ -203,6 +206,14 @@ def containerd_root() -> str:
     return setting.group(2) if setting else CONTAINERD_ROOT
 
 
+def gpu_frequencies() -> Dict[str, str]:
+    """The limits of a Jetson GPU's clock, which jetson_clocks makes equal."""
+    for folder in sorted(glob.glob(DEVFREQ + "*")):
+        if re.fullmatch(GPU_DEVFREQ, os.path.basename(folder)):
+            return {end: read("{}/{}_freq".format(folder, end)).strip() for end in ("min", "max")}
+    return {}
+
+
 def is_building() -> bool:
     return any("\0-m\0builders\0" in read(path) for path in glob.glob("/proc/[0-9]*/cmdline"))
 
@@ -271,6 +282,7 @@ def readings(workdir: str) -> Readings:
         "memory_kib": dict(re.findall(r"(\w+):\s+(\d+) kB", read("/proc/meminfo"))),
         "free_bytes": free_bytes(workdir),
         "building": is_building(),
+        "gpu_frequencies": gpu_frequencies(),
     }
     result.update((name, collect()) for name, collect in pending.items())
     return result

@@ -80,6 +80,8 @@ class Facts(Record):
     building: bool = False
     """A builder is running there, so the free memory will come back."""
     power_mode: str | None = None
+    clocks_fixed: bool | None = None
+    """Whether a Jetson's GPU is kept at one frequency, as by jetson_clocks."""
     docker: DockerFacts | None = None
 
     @property

@@ -65,6 +65,7 @@ class Readings(Record):
     gpu: _Gpu | None = None
     docker: _Docker | None = None
     power: _Power = _Power()
+    gpu_frequencies: dict[str, Text] = {}
 
     def package(self, prefix: str, places: int) -> str | None:
         """The version of the newest installed package whose name starts so."""
@@ -103,6 +104,7 @@ def interpret(readings: Readings, declared_board: str | None = None) -> Facts:
             "swap_free_mib": memory.get("SwapFree"),
             "disk_free_mib": _mib(readings.free_bytes),
             "power_mode": power_mode and one_line(power_mode),
+            "clocks_fixed": _clocks_fixed(readings),
             "docker": _docker(readings),
         }
     )
@@ -131,6 +133,11 @@ def _l4t(readings: Readings) -> str | None:
     if match := re.search(r"R(\d+) \(release\), REVISION: ([\d.]+)", readings.tegra_release):
         return _version(f"{match[1]}.{match[2]}.0", 3)
     return readings.package("nvidia-l4t-core", 3)
+
+
+def _clocks_fixed(readings: Readings) -> bool | None:
+    low, high = (_search(r"^(\d+)$", readings.gpu_frequencies.get(e, "")) for e in ("min", "max"))
+    return low == high if low and high else None
 
 
 def _docker(readings: Readings) -> DockerFacts | None:

@@ -70,6 +70,24 @@ def test_a_board_is_read_as_the_tables_describe_it(tmp_path, board, jetpack, pyt
     assert (facts.swap_free_mib, facts.docker) == (1024, None)
 
 
+@pytest.mark.parametrize(
+    ("board", "jetpack"),
+    [("nano", "4.6"), ("tx2", "4.6"), ("xavier-nx", "4.6"), ("orin-nx", "5.1.2")],
+)
+def test_fixed_clocks_are_seen_and_leave_the_fingerprint_alone(tmp_path, board, jetpack):
+    system = JetsonSystem(tmp_path, board, jetpack)
+    before = probe_board(system)
+    system.fix_clocks()
+    after = probe_board(system)
+    assert (before.clocks_fixed, after.clocks_fixed) == (False, True)
+    assert before.fingerprint == after.fingerprint
+
+
+@pytest.mark.parametrize("limits", [{}, {"min": "", "max": ""}, {"min": "1", "max": "?"}])
+def test_unreadable_clocks_are_unknown(limits):
+    assert facts_from(gpu_frequencies=limits).clocks_fixed is None
+
+
 def test_a_board_without_bindings_or_release_file_keeps_its_fingerprint(tmp_path):
     system = JetsonSystem(tmp_path, "xavier-nx", "5.1.2")
     whole = probe_board(system)

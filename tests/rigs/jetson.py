@@ -40,6 +40,7 @@ cd "$1"
 hostname "$2"
 shift 2
 mount --bind firmware /sys/firmware
+mount --bind class /sys/class
 mount --bind dpkg /var/lib/dpkg
 mount --bind meminfo /proc/meminfo
 mount -t overlay overlay -o lowerdir=etc:/etc /etc
@@ -48,6 +49,12 @@ cd "$here"
 exec "$@"
 """
 _UNSHARE = ["unshare", "--mount", "--uts", "--propagation", "private"]
+_GPU_DEVFREQ = {
+    "tegra210": "57000000.gpu",
+    "tegra186": "17000000.gp10b",
+    "tegra194": "17000000.gv11b",
+    "tegra234": "17000000.ga10b",
+}
 _BINDINGS_VERSIONS = {
     "5.0.6": "5.0.6.3",
     "5.1.6": "5.1.6.1",
@@ -94,6 +101,7 @@ class JetsonSystem:
         self.write("tegra/libnvdla_compiler.so", "")
         self.set_memory(free_mib=self.module.memory_gib * 700)
         self.write("clock.env", "")
+        self.fix_clocks(False)
         self.flash(jetpack)
 
     def write(self, name, text):
@@ -112,6 +120,15 @@ class JetsonSystem:
             "SwapFree": swap_mib,
         }
         self.write("meminfo", "".join(f"{key}: {mib << 10:>12} kB\n" for key, mib in sizes.items()))
+
+    def fix_clocks(self, fixed=True):
+        """As jetson_clocks does. The video engine, which sorts first, is left the other way."""
+        gpu = _GPU_DEVFREQ.get(self.board.soc, "gpu-gpc-0")
+        for device, is_fixed in ((gpu, fixed), ("15340000.vic", not fixed)):
+            self.write(f"class/devfreq/{device}/max_freq", "921600000\n")
+            self.write(
+                f"class/devfreq/{device}/min_freq", "921600000\n" if is_fixed else "76800000\n"
+            )
 
     def set_toolkit(self, version):
         """Install the program that gives the version of NVIDIA's container toolkit."""
