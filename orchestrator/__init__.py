@@ -8,12 +8,24 @@ from orchestrator.events import Event
 from orchestrator.version import __version__
 
 if TYPE_CHECKING:
-    from orchestrator.api import build, check, convert, engines, export_engines, fetch, run, verify
+    from orchestrator.api import (
+        build,
+        check,
+        compare,
+        convert,
+        engines,
+        export_engines,
+        fetch,
+        profile,
+        run,
+        verify,
+    )
     from orchestrator.building.results import BuildResult
     from orchestrator.export.formats import ExportResult
     from orchestrator.inference.results import RunResult
     from orchestrator.options import Options
     from orchestrator.store.manifest import Manifest, read_manifest
+    from orchestrator.tuning.results import CompareResult, ProfileResult
     from orchestrator.values import Check
 
 __all__ = [
@@ -21,27 +33,38 @@ __all__ = [
     "BuildFailed",
     "BuildResult",
     "Check",
+    "CompareResult",
     "Event",
     "ExportResult",
     "InputError",
     "Manifest",
     "Options",
     "OrchestrateError",
+    "ProfileResult",
     "RunResult",
     "Unreachable",
     "__version__",
     "build",
     "check",
+    "compare",
     "convert",
     "engines",
     "export_engines",
     "fetch",
+    "profile",
     "read_manifest",
     "run",
     "verify",
 ]
 
-_HOMES = ("api", "building.results", "store.manifest", "export.formats", "inference.results")
+_HOMES = (
+    "api",
+    "building.results",
+    "store.manifest",
+    "export.formats",
+    "inference.results",
+    "tuning.results",
+)
 
 
 def __getattr__(name: str) -> Any:

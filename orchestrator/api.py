@@ -5,6 +5,8 @@ Keywords that are not listed in a signature are build options, named as in `Opti
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.formats.zoo import FetchedFile
     from orchestrator.inference.results import RunResult
     from orchestrator.store.manifest import Manifest
+    from orchestrator.tuning.results import CompareResult, ProfileResult
     from orchestrator.values import Check
 
 PathLike = str | Path
@@ -192,6 +195,72 @@ def verify(
             about.reporter.done()
 
 
+def compare(
+    model: PathLike,
+    target: str,
+    *,
+    precision: str | Sequence[str] = (),
+    size: str | int | Sequence[str | int] = (),
+    dla: int | str | Sequence[int | str | None] = (),
+    html: PathLike | None = None,
+    models_dir: PathLike | Sequence[PathLike] = (),
+    config: PathLike | None = None,
+    force: bool = False,
+    listener: Listener | None = None,
+    prompter: Prompter | None = None,
+    **options: Any,
+) -> CompareResult:
+    """Build every combination of `precision`, `size` and `dla` into the store, and measure each.
+
+    In `dla`, `None` is the GPU. A variant that is blocked or fails comes back with its `error`.
+    """
+    from orchestrator.tuning.comparing import compare_variants
+
+    chosen = _options(options)
+    precisions = [_options({"precision": each}).precision for each in _several(precision)]
+    sizes = [_options({"size": each}).size for each in _several(size)]
+    cores = [_dla_core(each) for each in _several(dla)]
+    if html is not None:
+        _require_writable_page(Path(html))
+    with _context(config, listener, prompter, force=force) as context:
+        result = compare_variants(
+            model,
+            target,
+            chosen,
+            context,
+            precisions=precisions,
+            sizes=sizes,
+            cores=cores,
+            folders=_folders(models_dir),
+        )
+    if html is not None:
+        from orchestrator.tuning.page import write_page
+
+        write_page(result, Path(html))
+    return result
+
+
+def profile(
+    engine: PathLike,
+    target: str | None = None,
+    *,
+    config: PathLike | None = None,
+    listener: Listener | None = None,
+    prompter: Prompter | None = None,
+) -> ProfileResult:
+    """Time each layer of an engine, which is named by its path, key or model."""
+    from orchestrator.store.search import find_engine
+    from orchestrator.tuning.profiling import profile_engine
+
+    with _context(config, listener, prompter) as context:
+        manifest, path = find_engine(engine, context.store)
+        about = context.about(manifest.model.name)
+        try:
+            return profile_engine(manifest, path, target, about)
+        finally:
+            about.reporter.done()
+
+
 def engines() -> list[Manifest]:
     """The manifests in the store, newest first."""
     from orchestrator.store.engines import Entry, Store
@@ -255,8 +324,25 @@ def _options(values: dict[str, Any]) -> Options:
     return validate(Options, given, lambda key: flag_of(key.partition(".")[0]))
 
 
+def _dla_core(value: int | str | None) -> int | None:
+    if not isinstance(value, str):
+        return _options({"dla": value}).dla
+    if not re.fullmatch(r"none|[0-9]{1,4}", value):
+        raise InputError(f"--dla is {value!r}.", "Give a core's number, or `none` for the GPU.")
+    return None if value == "none" else int(value)
+
+
+def _require_writable_page(path: Path) -> None:
+    """Before the builds, which may take hours."""
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html cannot write {path}.", "Name a .html file.")
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"{nearest} is not a writable folder.", "Give --html another path.")
+
+
 def _several(value: Any) -> list[Any]:
-    return [value] if isinstance(value, PathLike) else list(value)
+    return [value] if isinstance(value, PathLike | int | None) else list(value)
 
 
 def _folders(value: PathLike | Sequence[PathLike]) -> list[Path]:

@@ -24,6 +24,7 @@ LAYERS = [
     "planning",
     "store",
     "building export",
+    "tuning",
     "api fleet",
     "cli",
     "__init__ __main__",

@@ -60,7 +60,7 @@ def _reverify(
     checks = {"integrity": Check.judged(None, files=len(files))}
     options = validate(Options, manifest.options, lambda key: f"In the manifest, options.{key}")
     try:
-        runner = _find_runner(manifest, options, target, context)
+        runner = find_runner(manifest, options, target, context)
     except Blocked as obstacle:
         if target:
             raise
@@ -75,7 +75,7 @@ def _reverify(
         checks |= run(runner)
     else:
         application = check_application(files, options.dla, device, context, scratch)
-        able = runner if found_bindings(application) else _builder_or_why(manifest, options, device)
+        able = runner if found_bindings(application) else builder_or_why(manifest, options, device)
         checks |= gpu_checks_not_run(able) if isinstance(able, str) else run(able)
         checks["application"] = application
     for gate in strategy_for(options).gates:
@@ -104,9 +104,7 @@ def _run(
         return judge_run(done, verifier, strategy.precision)
 
 
-def _find_runner(
-    manifest: Manifest, options: Options, name: str | None, context: Context
-) -> Runner:
+def find_runner(manifest: Manifest, options: Options, name: str | None, context: Context) -> Runner:
     if name is None:
         name = manifest.target.host if manifest.target.host in context.config.hosts else "local"
     target = one_target(name, "--target", context)
@@ -121,7 +119,7 @@ def _builder(manifest: Manifest, options: Options, target: Target) -> Runner:
     return _suitable_runner(manifest, target, choose_environment(target, chosen, "trt10"))
 
 
-def _builder_or_why(manifest: Manifest, options: Options, target: Target) -> Runner | str:
+def builder_or_why(manifest: Manifest, options: Options, target: Target) -> Runner | str:
     try:
         return _builder(manifest, options, target)
     except Blocked as obstacle:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import engines, fleet, images, jobs, models, run, targets
+from orchestrator.cli import engines, fleet, images, jobs, models, run, targets, tuning
 from orchestrator.version import __version__
 
 app = typer.Typer(
@@ -43,6 +43,8 @@ app.command()(models.build)
 app.command()(models.convert)
 app.command()(models.check)
 app.command()(run.run)
+app.command()(tuning.compare)
+app.command()(tuning.profile)
 app.command()(models.fetch)
 app.command()(targets.doctor)
 app.add_typer(targets.app, name="targets")

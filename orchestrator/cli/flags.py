@@ -21,20 +21,33 @@ _TARGET = _flag(
 Model = Annotated[str, _flag("MODEL", _MODEL_HELP, "--model", "-m")]
 Models = Annotated[list[str], _flag("MODEL", f"{_MODEL_HELP} Repeatable.", "--model", "-m")]
 OneTarget = Annotated[str | None, _TARGET]
+RequiredTarget = Annotated[str, _TARGET]
 Targets = Annotated[list[str] | None, _TARGET]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
 ModelsDir = Annotated[list[Path] | None, _flag("DIR", "Where names are looked up: . and ./models.")]
+
+# `compare` takes several values of these options.
+Precisions = Annotated[
+    list[str] | None,
+    _flag("fp32|fp16|int8", "Repeatable. By default fp32 and fp16, and int8 with --calib."),
+]
+Sizes = Annotated[list[str] | None, _flag("WxH", "An input size, width first. Repeatable.")]
+DlaCores = Annotated[list[str] | None, _flag("N|none", "A DLA core, or the GPU. Repeatable.")]
+_VARIED = ("precision", "size", "dla")
 
 # A parameter of these types expands to one flag per option, and receives the options given.
 BuildOptions = Annotated[dict[str, Any], [name for name, option in OPTIONS.items() if option.flag]]
 ConvertOptions = Annotated[
     dict[str, Any], [name for name, option in OPTIONS.items() if option.convert]
 ]
+SharedOptions = Annotated[
+    dict[str, Any], [name for name in get_args(BuildOptions)[1] if name not in _VARIED]
+]
 
 
 def options_in(parameter: Parameter) -> list[str]:
     """The options that a parameter stands for: none, unless it has one of the types above."""
-    is_group = parameter.annotation in (BuildOptions, ConvertOptions)
+    is_group = parameter.annotation in (BuildOptions, ConvertOptions, SharedOptions)
     return list(get_args(parameter.annotation)[1]) if is_group else []
 
 

@@ -162,8 +162,8 @@ def read_placement(
             kind, name = layer.get("LayerType"), str(layer.get("Name"))
             if kind not in ("Reformat", "NoOp"):
                 (log.subgraphs if kind == "DLA" else log.gpu_layers).append(name)
-    members = [_members(subgraph) for subgraph in log.subgraphs]
-    spans = ["...".join(dict.fromkeys(names[:1] + names[-1:])) for names in members]
+    members = [subgraph_members(subgraph) for subgraph in log.subgraphs]
+    spans = [span_of(names) for names in members]
     if graph and (placement := _place_nodes(source, spans, members, log, graph)):
         return placement
     on_gpu = dict.fromkeys(name for layer in log.gpu_layers for name in layer_names(layer))
@@ -194,11 +194,16 @@ def placement_of(
     )
 
 
-def _members(subgraph: str) -> list[str]:
+def subgraph_members(subgraph: str) -> list[str]:
     """All of a subgraph's layers in TensorRT 7, and only its first and last from 8."""
     if foreign := _FOREIGN_NODE.match(subgraph):
         return foreign[1].split("...")
     return subgraph.strip("{}").split(",")
+
+
+def span_of(members: list[str]) -> str:
+    """A subgraph as `Placement` records it."""
+    return "...".join(dict.fromkeys(members[:1] + members[-1:]))
 
 
 def _place_nodes(

@@ -78,9 +78,9 @@ def read_dataset(
     described = [*validation, *(tuning if shared else ())]
     truths: dict[Path, GroundTruth] = {}
     if options.labels:
-        classes = _classes_of(model, reference, options)
+        classes = classes_of(model, reference, options)
         truths, doubts = read_labels(options.labels, model.head, classes, described, batcher)
-        _require_known_classes(truths, model, classes, options.labels)
+        require_known_classes(truths, model, classes, options.labels)
         warnings += doubts
     if options.labels and (unlabelled := [path for path in validation if path not in truths]):
         if len(unlabelled) == len(validation):
@@ -100,7 +100,7 @@ def read_dataset(
     return data
 
 
-def _classes_of(model: Model, reference: Graph, options: Options) -> ModelClasses:
+def classes_of(model: Model, reference: Graph, options: Options) -> ModelClasses:
     head, names = model.head, model.class_names(options)
     count = model.describe().get("classes")
     if not count and not head.has_background_class:
@@ -108,7 +108,7 @@ def _classes_of(model: Model, reference: Graph, options: Options) -> ModelClasse
     return ModelClasses(names, count)
 
 
-def _require_known_classes(
+def require_known_classes(
     truths: dict[Path, GroundTruth], model: Model, classes: ModelClasses, labels: Path
 ) -> None:
     """A class that the model cannot find scores 0 in FP32 too, which shrinks every drop."""
@@ -149,7 +149,7 @@ def _split(
     """
     folder = options.calib if options.calib and options.calib.is_dir() else None
     pool, samples = (
-        _read_folder(path, batcher, digest, warnings, reporter) if path else {}
+        read_folder(path, batcher, digest, warnings, reporter) if path else {}
         for path in (folder, samples_of(options))
     )
     if folder and len(pool) < ADVISED_IMAGES:
@@ -182,7 +182,7 @@ def _take(paths: list[Path], share: float, limit: int) -> list[Path]:
     return taken
 
 
-def _read_folder(
+def read_folder(
     folder: Path, batcher: Batcher, digest: Digest, warnings: list[str], reporter: Reporter
 ) -> dict[str, Path]:
     """The readable images by their hashes, so that copies of one file count once."""

@@ -108,7 +108,7 @@ def _count_by_inspector(layers: Sequence[Any], topology: Topology | None) -> tup
         parts = _SEPARATORS.split(f"{name}, {layer.get('Metadata', '')}")
         count = max(len(names.intersection(parts)), name.count(" || ") + 1)
         total += count
-        in_int8 += count * _computes_in_int8(layer)
+        in_int8 += count * computes_in_int8(layer)
     return (in_int8, max(total, len(names))) if total else None
 
 
@@ -120,7 +120,7 @@ def _count_in_graph(topology: Topology) -> tuple[int, int] | None:
     return (in_int8, len(convolutions)) if dequantised and convolutions else None
 
 
-def _computes_in_int8(layer: dict[str, Any]) -> bool:
+def computes_in_int8(layer: dict[str, Any]) -> bool:
     """Judge by the input, since an INT8 convolution may write floats."""
     inputs = layer.get("Inputs")
     source = inputs[0] if isinstance(inputs, list) and inputs else None

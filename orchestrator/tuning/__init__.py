@@ -1,0 +1,1 @@
+"""Measuring engines, to choose among them and to tune one: `compare` and `profile`."""

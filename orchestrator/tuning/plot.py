@@ -1,0 +1,116 @@
+"""Laying out a scatter plot of accuracy against latency. The page's template draws it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from orchestrator.tuning.results import VariantResult
+
+LEFT, TOP, RIGHT, BOTTOM = 50, 14, 14, 46
+CHARACTER, LINE = 7.3, 15
+"""The size of a label's characters, which are monospaced and 12 pixels high."""
+MARKER = 7
+TICK_SPACING = 70
+SMALLEST_SPAN = 2
+"""In points of accuracy, so that noise does not fill the plot."""
+_DIRECTIONS = ((1, 0), (-1, 0), (0, -1), (0, 1), (1, -1), (1, 1), (-1, -1), (-1, 1))
+
+
+class Rectangle(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def overlaps(self, other: "Rectangle") -> bool:
+        across = self.left < other.right and other.left < self.right
+        return across and self.top < other.bottom and other.top < self.bottom
+
+    def contains(self, other: "Rectangle") -> bool:
+        across = self.left <= other.left and other.right <= self.right
+        return across and self.top <= other.top and other.bottom <= self.bottom
+
+    def nearest_to(self, x: float, y: float) -> tuple[float, float]:
+        return min(max(x, self.left), self.right), min(max(y, self.top), self.bottom)
+
+
+@dataclass(frozen=True)
+class PlotPoint:
+    row: VariantResult
+    x: float
+    y: float
+    label: Rectangle | None
+    """`None` if there is no room for it."""
+
+
+@dataclass(frozen=True)
+class Plot:
+    width: int
+    height: int
+    frame: Rectangle
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    points: list[PlotPoint]
+    front: list[tuple[float, float]]
+    """The points that no other is both as fast as and more accurate than, the fastest first."""
+
+
+def lay_out(rows: Sequence[VariantResult], width: int, height: int) -> Plot | None:
+    """`None` if no variant has both figures."""
+    measured = [
+        (row, row.latency_ms, row.accuracy.value)
+        for row in rows
+        if row.latency_ms is not None and row.accuracy
+    ]
+    if not measured:
+        return None
+    _, latencies, scores = zip(*measured, strict=True)
+    frame = Rectangle(LEFT, TOP, width - RIGHT, height - BOTTOM)
+    x_axis = _Axis(0, 1.08 * max(latencies) or 1, frame.left, frame.right)
+    margin = max(SMALLEST_SPAN, max(scores) - min(scores)) / 8
+    low = min(min(scores), max(scores) - SMALLEST_SPAN / 2) - margin
+    y_axis = _Axis(low, max(max(scores) + margin, low + SMALLEST_SPAN), frame.bottom, frame.top)
+    places = [(x_axis.place(ms), y_axis.place(score)) for _, ms, score in measured]
+
+    taken = [Rectangle(x - MARKER, y - MARKER, x + MARKER, y + MARKER) for x, y in places]
+    points = []
+    for (row, _, _), (x, y) in zip(measured, places, strict=True):
+        spots = _spots(x, y, CHARACTER * len(row.variant.name) + 4, reach=height)
+        free = (s for s in spots if frame.contains(s) and not any(map(s.overlaps, taken)))
+        if label := next(free, None):
+            taken.append(label)
+        points.append(PlotPoint(row, x, y, label))
+    front: list[tuple[float, float]] = []
+    for x, y in sorted(places):
+        if not front or y < front[-1][1]:
+            front.append((x, y))
+    return Plot(width, height, frame, x_axis.ticks(), y_axis.ticks(most=100), points, front)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def place(self, value: float) -> float:
+        fraction = (value - self.low) / (self.high - self.low)
+        return round(self.start + fraction * (self.end - self.start), 1)
+
+    def ticks(self, most: float = math.inf) -> list[tuple[float, str]]:
+        rough = (self.high - self.low) * TICK_SPACING / abs(self.end - self.start)
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = min((n * power for n in (1, 2, 5, 10)), key=lambda n: abs(math.log(n / rough)))
+        first, last = math.ceil(max(self.low, 0) / step), math.floor(min(self.high, most) / step)
+        return [(self.place(n * step), f"{n * step:g}") for n in range(first, last + 1)]
+
+
+def _spots(x: float, y: float, width: float, reach: int) -> Iterator[Rectangle]:
+    """Where a point's label could go, the nearest first."""
+    for gap in range(MARKER + 1, reach, LINE // 2):
+        for across, down in _DIRECTIONS:
+            left = x - width / 2 + across * (gap + width / 2)
+            top = y - LINE / 2 + down * (gap + LINE / 2)
+            yield Rectangle(*(round(n, 1) for n in (left, top, left + width, top + LINE)))

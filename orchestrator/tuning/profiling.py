@@ -1,0 +1,122 @@
+"""`profile`: run an engine under TensorRT's profiler. It needs the manifest, but not the model."""
+
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.arrays import Tensors
+from orchestrator.building.context import Context
+from orchestrator.building.jobs import run_engine
+from orchestrator.building.reverify import builder_or_why, find_runner
+from orchestrator.config.validation import validate
+from orchestrator.data.npz import write_tensors
+from orchestrator.errors import Blocked, BuildFailed, InputError
+from orchestrator.files import copy_and_hash
+from orchestrator.options import Options
+from orchestrator.platforms.application import build_mismatch
+from orchestrator.remote.runners.base import Runner
+from orchestrator.store.manifest import Manifest
+from orchestrator.tuning.layers import profile_layers
+from orchestrator.tuning.power import PowerState, contention_notes
+from orchestrator.tuning.results import ProfileResult
+from orchestrator.values import Tensor
+
+
+def profile_engine(
+    manifest: Manifest, engine: Path, target: str | None, context: Context
+) -> ProfileResult:
+    with context.store.scratch() as scratch:
+        files = _checked_copies(manifest, engine, scratch / "delivered")
+        runner = _runner(manifest, target, context)
+        write_tensors(feed := scratch / "feed.npz", generated_inputs(manifest))
+        core = manifest.build.dla_core
+        done = run_engine(files, core, [feed], runner, context, scratch, time_layers=True)
+    if done.failure:
+        raise done.failure
+    result, facts = done.result, runner.target.facts
+    if not result.layer_times:
+        raise BuildFailed(
+            "TensorRT's profiler reported no layers.", "Run it again with --verbose for its log."
+        )
+    layers = profile_layers(result.layer_times, result.layers, _dla_subgraphs(manifest))
+    notes = contention_notes(facts)
+    if result.layers is None:
+        notes.append(
+            "Precisions are unknown: they come from the inspector of TensorRT 8.2 or later."
+        )
+    if core is not None:
+        notes.append(
+            "A DLA subgraph is timed as a whole, and the wait for it may be charged to the "
+            "reformat that follows."
+        )
+    return ProfileResult(
+        model=manifest.model.name,
+        key=manifest.key,
+        target=runner.target.name,
+        gpu=facts.gpu,
+        power=PowerState.of(facts),
+        latency_ms=result.latency_ms.median if result.latency_ms else None,
+        layers=layers,
+        notes=tuple(notes),
+    )
+
+
+def generated_inputs(manifest: Manifest) -> Tensors:
+    """Noise at each input's usual shape, and the constants that the manifest records."""
+    random, feed = np.random.default_rng(0), {}
+    for tensor in (each for each in manifest.engine.tensors if each.direction == "input"):
+        shape, dtype = _usual_shape(tensor, manifest), np.dtype(tensor.dtype)
+        if values := manifest.model.constants.get(tensor.name):
+            feed[tensor.name] = np.resize(np.array(values).astype(dtype), shape)
+        elif dtype.kind == "f":
+            feed[tensor.name] = np.asarray(random.random(shape), dtype)
+        else:  # 0 and 1 are valid as indices, masks and token ids alike.
+            highest = 255 if dtype == np.uint8 else 1
+            feed[tensor.name] = np.asarray(random.integers(0, highest + 1, shape), dtype)
+    return feed
+
+
+def _usual_shape(tensor: Tensor, manifest: Manifest) -> tuple[int, ...]:
+    if batch := manifest.engine.implicit_batch:
+        return (batch, *tensor.shape)
+    settings = manifest.model.settings
+    if -1 in tensor.shape and (ends := settings.get("shape", {}).get(tensor.name)):
+        return tuple(ends[1])
+    return tuple(settings.get("batch", 1) if side == -1 else side for side in tensor.shape)
+
+
+def _checked_copies(manifest: Manifest, engine: Path, folder: Path) -> list[Path]:
+    """The engine and its plugins. The copies that are hashed are what runs."""
+    originals = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
+    for path, file in zip(originals, manifest.delivered, strict=True):
+        if copy_and_hash(path, folder / path.name) != file.sha256:
+            raise InputError(
+                f"{path} is missing, or does not match its manifest.", "Build the engine again."
+            )
+    return [folder / path.name for path in originals]
+
+
+def _runner(manifest: Manifest, target: str | None, context: Context) -> Runner:
+    options = validate(Options, manifest.options, lambda key: f"In the manifest, options.{key}")
+    try:
+        runner = find_runner(manifest, options, target, context)
+    except Blocked as obstacle:
+        if target:
+            raise
+        raise Blocked(obstacle.cause, "Name a device with --target.") from obstacle
+    if runner.target.host.app_image:  # Such an image need not have TensorRT's Python bindings.
+        builder = builder_or_why(manifest, options, runner.target)
+        runner = runner if isinstance(builder, str) else builder
+    if mismatch := build_mismatch(manifest.build.tensorrt, runner.environment.tensorrt):
+        raise Blocked(
+            f"The engine would not load on {runner.target.name}: it was {mismatch}.",
+            "Build it again for this device.",
+        )
+    return runner
+
+
+def _dla_subgraphs(manifest: Manifest) -> list[str] | None:
+    if manifest.build.dla_core is None:
+        return []
+    spans = manifest.check("dla_placement").figures.get("subgraphs")
+    return [str(span) for span in spans] if isinstance(spans, list | tuple) else None
