@@ -199,9 +199,9 @@ def compare(
     model: PathLike,
     target: str,
     *,
-    precision: str | Sequence[str] = (),
-    size: str | int | Sequence[str | int] = (),
-    dla: int | str | Sequence[int | str | None] = (),
+    precision: str | Sequence[str] | None = None,
+    size: str | int | Sequence[str | int] | None = None,
+    dla: int | str | Sequence[int | str | None] | None = None,
     html: PathLike | None = None,
     models_dir: PathLike | Sequence[PathLike] = (),
     config: PathLike | None = None,
@@ -212,14 +212,14 @@ def compare(
 ) -> CompareResult:
     """Build every combination of `precision`, `size` and `dla` into the store, and measure each.
 
-    In `dla`, `None` is the GPU. A variant that is blocked or fails comes back with its `error`.
+    `dla=["none", 0]` is the GPU and core 0. A variant that is stopped comes back with its `error`.
     """
     from orchestrator.tuning.comparing import compare_variants
 
     chosen = _options(options)
-    precisions = [_options({"precision": each}).precision for each in _several(precision)]
-    sizes = [_options({"size": each}).size for each in _several(size)]
-    cores = [_dla_core(each) for each in _several(dla)]
+    precisions = [_options({"precision": each}).precision for each in _several(precision or ())]
+    sizes = [_options({"size": each}).size for each in _several(() if size is None else size)]
+    cores = [_dla_core(each) for each in _several(() if dla is None else dla)]
     if html is not None:
         _require_writable_page(Path(html))
     with _context(config, listener, prompter, force=force) as context:
@@ -342,7 +342,7 @@ def _require_writable_page(path: Path) -> None:
 
 
 def _several(value: Any) -> list[Any]:
-    return [value] if isinstance(value, PathLike | int | None) else list(value)
+    return [value] if isinstance(value, PathLike | int) else list(value)
 
 
 def _folders(value: PathLike | Sequence[PathLike]) -> list[Path]:

@@ -48,9 +48,9 @@ def compare(
     result = api.compare(
         model,
         target,
-        precision=precision or (),
-        size=size or (),
-        dla=dla or (),
+        precision=precision,
+        size=size,
+        dla=dla,
         html=html,
         models_dir=models_dir or (),
         force=force,
@@ -117,7 +117,7 @@ def _describe_profile(result: "ProfileResult", limit: int | None) -> Iterator[st
 
     slowest = sorted(result.layers, key=lambda layer: -layer.ms)
     shown = slowest[:limit]
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (*figures(x.ms), x.precision or "unknown", x.device or "unknown", x.name) for x in shown
     ]
     if rest := slowest[len(shown) :]:

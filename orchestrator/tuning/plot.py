@@ -11,6 +11,7 @@ LEFT, TOP, RIGHT, BOTTOM = 50, 14, 14, 46
 CHARACTER, LINE = 7.3, 15
 """The size of a label's characters, which are monospaced and 12 pixels high."""
 MARKER = 7
+LONGEST_LEADER = 240
 TICK_SPACING = 70
 SMALLEST_SPAN = 2
 """In points of accuracy, so that noise does not fill the plot."""
@@ -68,18 +69,16 @@ def lay_out(rows: Sequence[VariantResult], width: int, height: int) -> Plot | No
     _, latencies, scores = zip(*measured, strict=True)
     frame = Rectangle(LEFT, TOP, width - RIGHT, height - BOTTOM)
     x_axis = _Axis(0, 1.08 * max(latencies) or 1, frame.left, frame.right)
-    margin = max(SMALLEST_SPAN, max(scores) - min(scores)) / 8
-    low = min(min(scores), max(scores) - SMALLEST_SPAN / 2) - margin
-    y_axis = _Axis(low, max(max(scores) + margin, low + SMALLEST_SPAN), frame.bottom, frame.top)
+    span = max(SMALLEST_SPAN, max(scores) - min(scores))
+    top = min(100, (min(scores) + max(scores) + span) / 2)
+    y_axis = _Axis(top - 1.12 * span, top + 0.12 * span, frame.bottom, frame.top)
     places = [(x_axis.place(ms), y_axis.place(score)) for _, ms, score in measured]
 
-    taken = [Rectangle(x - MARKER, y - MARKER, x + MARKER, y + MARKER) for x, y in places]
+    taken = [_square(x, y, MARKER) for x, y in places]
     points = []
     for (row, _, _), (x, y) in zip(measured, places, strict=True):
-        spots = _spots(x, y, CHARACTER * len(row.variant.name) + 4, reach=height)
-        free = (s for s in spots if frame.contains(s) and not any(map(s.overlaps, taken)))
-        if label := next(free, None):
-            taken.append(label)
+        if label := _place_label(x, y, CHARACTER * len(row.variant.name) + 4, frame, taken):
+            taken += [label, *_leader(x, y, label)]
         points.append(PlotPoint(row, x, y, label))
     front: list[tuple[float, float]] = []
     for x, y in sorted(places):
@@ -107,9 +106,35 @@ class _Axis:
         return [(self.place(n * step), f"{n * step:g}") for n in range(first, last + 1)]
 
 
-def _spots(x: float, y: float, width: float, reach: int) -> Iterator[Rectangle]:
+def _place_label(
+    x: float, y: float, width: float, frame: Rectangle, taken: Sequence[Rectangle]
+) -> Rectangle | None:
+    """The nearest free spot, and if possible one whose line to the point crosses nothing."""
+    others = [each for each in taken if not each.overlaps(_square(x, y, MARKER))]
+    nearest = None
+    for spot in _spots(x, y, width):
+        if frame.contains(spot) and not any(map(spot.overlaps, taken)):
+            if not any(dot.overlaps(each) for dot in _leader(x, y, spot) for each in others):
+                return spot
+            nearest = nearest or spot
+    return nearest
+
+
+def _leader(x: float, y: float, label: Rectangle) -> Iterator[Rectangle]:
+    """Dots along the line from a point to its label."""
+    end_x, end_y = label.nearest_to(x, y)
+    length = math.hypot(end_x - x, end_y - y)
+    for step in range(MARKER, round(length), 4):
+        yield _square(x + (end_x - x) * step / length, y + (end_y - y) * step / length, 2)
+
+
+def _square(x: float, y: float, radius: float) -> Rectangle:
+    return Rectangle(x - radius, y - radius, x + radius, y + radius)
+
+
+def _spots(x: float, y: float, width: float) -> Iterator[Rectangle]:
     """Where a point's label could go, the nearest first."""
-    for gap in range(MARKER + 1, reach, LINE // 2):
+    for gap in range(MARKER + 1, LONGEST_LEADER, LINE // 2):
         for across, down in _DIRECTIONS:
             left = x - width / 2 + across * (gap + width / 2)
             top = y - LINE / 2 + down * (gap + LINE / 2)
