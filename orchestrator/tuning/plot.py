@@ -11,11 +11,10 @@ LEFT, TOP, RIGHT, BOTTOM = 50, 14, 14, 46
 CHARACTER, LINE = 7.3, 15
 """The size of a label's characters, which are monospaced and 12 pixels high."""
 MARKER = 7
-LONGEST_LEADER = 240
+LONGEST_LEADER = 16 * (LINE + 1)
 TICK_SPACING = 70
 SMALLEST_SPAN = 2
 """In points of accuracy, so that noise does not fill the plot."""
-_DIRECTIONS = ((1, 0), (-1, 0), (0, -1), (0, 1), (1, -1), (1, 1), (-1, -1), (-1, 1))
 
 
 class Rectangle(NamedTuple):
@@ -132,10 +131,14 @@ def _square(x: float, y: float, radius: float) -> Rectangle:
     return Rectangle(x - radius, y - radius, x + radius, y + radius)
 
 
-def _spots(x: float, y: float, width: float) -> Iterator[Rectangle]:
-    """Where a point's label could go, the nearest first."""
-    for gap in range(MARKER + 1, LONGEST_LEADER, LINE // 2):
-        for across, down in _DIRECTIONS:
-            left = x - width / 2 + across * (gap + width / 2)
-            top = y - LINE / 2 + down * (gap + LINE / 2)
-            yield Rectangle(*(round(n, 1) for n in (left, top, left + width, top + LINE)))
+def _spots(x: float, y: float, width: float) -> list[Rectangle]:
+    """Where a point's label could go: beside it, or above or below it. The nearest is first."""
+    gaps = range(MARKER + 1, LONGEST_LEADER // 4, LINE)
+    lefts = [left for gap in gaps for left in (x + gap, x - gap - width)] + [x - width / 2]
+    tops = [y - LINE / 2 + shift for shift in range(-LONGEST_LEADER, LONGEST_LEADER, LINE + 1)]
+    spots = [
+        Rectangle(*(round(n, 1) for n in (left, top, left + width, top + LINE)))
+        for left in lefts
+        for top in tops
+    ]
+    return sorted(spots, key=lambda spot: round(math.dist((x, y), spot.nearest_to(x, y))))
