@@ -11,7 +11,7 @@ from orchestrator.tuning.plot import lay_out
 from orchestrator.tuning.results import CompareResult
 
 # A plot that was only scaled down would be unreadable on a phone, so there are two.
-PLOT_SIZES = {"wide": (900, 400), "narrow": (350, 360)}
+PLOT_SIZES = {"wide": (900, 400), "narrow": (350, 440)}
 
 _TEMPLATE = Path(__file__).with_name("page.html.j2")
 

@@ -1,6 +1,7 @@
 """Laying out a scatter plot of accuracy against latency. The page's template draws it."""
 
 import math
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +13,9 @@ CHARACTER, LINE = 7.3, 15
 """The size of a label's characters, which are monospaced and 12 pixels high."""
 MARKER = 7
 LONGEST_LEADER = 16 * (LINE + 1)
+CROSSING_COST = 100
+"""A label goes this many pixels further, rather than have its line cross something."""
+LABEL_ORDERS = 12
 TICK_SPACING = 70
 SMALLEST_SPAN = 2
 """In points of accuracy, so that noise does not fill the plot."""
@@ -73,12 +77,12 @@ def lay_out(rows: Sequence[VariantResult], width: int, height: int) -> Plot | No
     y_axis = _Axis(top - 1.12 * span, top + 0.12 * span, frame.bottom, frame.top)
     places = [(x_axis.place(ms), y_axis.place(score)) for _, ms, score in measured]
 
-    taken = [_square(x, y, MARKER) for x, y in places]
-    points = []
-    for (row, _, _), (x, y) in zip(measured, places, strict=True):
-        if label := _place_label(x, y, CHARACTER * len(row.variant.name) + 4, frame, taken):
-            taken += [label, *_leader(x, y, label)]
-        points.append(PlotPoint(row, x, y, label))
+    widths = [CHARACTER * len(row.variant.name) + 4 for row, _, _ in measured]
+    # An early label can shut a later one out, so several orders are tried.
+    shuffler, count = random.Random(0), len(places)
+    orders = (shuffler.sample(range(count), count) for _ in range(LABEL_ORDERS))
+    _, labels = min((_place_labels(places, widths, o, frame) for o in orders), key=lambda r: r[0])
+    points = [PlotPoint(row, *places[n], labels.get(n)) for n, (row, _, _) in enumerate(measured)]
     front: list[tuple[float, float]] = []
     for x, y in sorted(places):
         if not front or y < front[-1][1]:
@@ -105,18 +109,30 @@ class _Axis:
         return [(self.place(n * step), f"{n * step:g}") for n in range(first, last + 1)]
 
 
-def _place_label(
-    x: float, y: float, width: float, frame: Rectangle, taken: Sequence[Rectangle]
-) -> Rectangle | None:
-    """The nearest free spot, and if possible one whose line to the point crosses nothing."""
-    others = [each for each in taken if not each.overlaps(_square(x, y, MARKER))]
-    nearest = None
-    for spot in _spots(x, y, width):
-        if frame.contains(spot) and not any(map(spot.overlaps, taken)):
-            if not any(dot.overlaps(each) for dot in _leader(x, y, spot) for each in others):
-                return spot
-            nearest = nearest or spot
-    return nearest
+def _place_labels(
+    places: Sequence[tuple[float, float]],
+    widths: Sequence[float],
+    order: Sequence[int],
+    frame: Rectangle,
+) -> tuple[float, dict[int, Rectangle]]:
+    """Give each point in turn its best free spot. Return the total cost, and the labels."""
+    taken = [_square(x, y, MARKER) for x, y in places]
+    total, labels = 0.0, {}
+    for number in order:
+        x, y = places[number]
+        others = [each for each in taken if not each.overlaps(_square(x, y, MARKER))]
+        least = 10.0 * CROSSING_COST  # That of having no label.
+        for spot in _spots(x, y, widths[number]):
+            if (cost := math.dist((x, y), spot.nearest_to(x, y))) >= least - 1:
+                break
+            if frame.contains(spot) and not any(map(spot.overlaps, taken)):
+                crosses = any(dot.overlaps(e) for dot in _leader(x, y, spot) for e in others)
+                if (cost := cost + CROSSING_COST * crosses) < least:
+                    least, labels[number] = cost, spot
+        total += least
+        if label := labels.get(number):
+            taken += [label, *_leader(x, y, label)]
+    return total, labels
 
 
 def _leader(x: float, y: float, label: Rectangle) -> Iterator[Rectangle]:
