@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from orchestrate_runtime.detections import Detections
 from orchestrator.arrays import Array, Tensors
 from orchestrator.data.batches import Batcher
 from orchestrator.data.npz import read_outputs, write_tensors
 from orchestrator.graph.reference import Reference
-from orchestrator.heads.detections import Detections
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.heads.matching import LOWEST_SCORE, MAX_SCORED_DETECTIONS
 from orchestrator.planning.plan import Plan

@@ -5,10 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
+from orchestrate_runtime.detections import Detections
 from orchestrator.arrays import Tensors
 from orchestrator.errors import InputError
 from orchestrator.graph.topology import reordered_outputs
-from orchestrator.heads.detections import SCORE_THRESHOLD, Detections, GroundTruth, agreement
+from orchestrator.heads.detections import SCORE_THRESHOLD, GroundTruth, agreement
 from orchestrator.heads.detector import DOUBTFUL_SCORE
 from orchestrator.heads.metrics import average_precision
 from orchestrator.tuning.engine_io import Prediction
