@@ -48,10 +48,8 @@ def read_validation_set(variants: Sequence[EngineIO], context: Context) -> Valid
         raise InputError("--labels has no pictures to go with.", "Name them with --samples.")
     if not folder and not (calib and any(map(_is_int8, variants))):
         return "no pictures were given with --samples"
-    try:
-        by_size = sorted(variants, key=lambda each: -math.prod(each.batcher.size))
-    except OrchestrateError as error:
-        return error.cause.removesuffix(".")
+    if isinstance(by_size := _largest_first(variants), str):
+        return by_size
 
     context.reporter.stage("reading pictures")
     largest = by_size[0]
@@ -73,6 +71,17 @@ def read_validation_set(variants: Sequence[EngineIO], context: Context) -> Valid
         context.reporter.warn(warning)
     boxes = list(truths.values())[:room] if truths else None
     return ValidationSet(images[:room], boxes, largest, is_held_out=held_out is not None)
+
+
+def _largest_first(variants: Sequence[EngineIO]) -> list[EngineIO] | str:
+    """Those that images can be fed to, or why there is none. Some sizes fail only in conversion."""
+    areas, problem = [], ""
+    for variant in variants:
+        try:
+            areas.append((math.prod(variant.batcher.size), variant))
+        except OrchestrateError as error:
+            problem = error.cause.removesuffix(".")
+    return [variant for _, variant in sorted(areas, key=lambda each: -each[0])] or problem
 
 
 def _is_int8(variant: EngineIO) -> bool:

@@ -54,8 +54,10 @@ def load_variants(
         own: dict[str, object] = {"precision": variant.precision, "dla": variant.dla}
         if variant.size:
             own["size"] = variant.size
-        if has_dla and variant.dla is None:  # These are meant for the other variants.
-            own |= {"dla_strict": False, "dla_exact": False}
+        for name in ("dla_strict", "dla_exact") if variant.dla is None else ():
+            # It is meant for the other variants, or for the core in orchestrate.toml.
+            if has_dla or not getattr(options, name):
+                own[name] = False
         try:
             found = find_models(model, options.model_copy(update=own), context.config, folders)
         except OrchestrateError as error:

@@ -99,8 +99,10 @@ def test_what_was_not_measured_is_said_and_a_failure_stops_no_other_variant(boar
 def test_a_target_with_no_gpu_gives_no_figures(project):
     require_rtx()
     write_model(project)
-    result = orchestrator.compare("tiny", "rtx", precision="fp16", dla=[None, 0])
-    built, blocked = result.variants
+    Path("orchestrate.toml").write_text('[models.m]\nsource = "tiny"\ndla = 0\ndla_exact = true\n')
+    result = orchestrator.compare("m", "rtx", precision="fp16", dla="none")
+    (built,) = result.variants
+    (blocked,) = orchestrator.compare("m", "rtx", precision="fp16").variants
     assert (built.status, built.latency_ms, built.device_memory_mib) == ("built", None, None)
     assert "has no DLA" in blocked.error.cause
     assert result.notes == ("Nothing was measured: this target builds with no GPU.",)
