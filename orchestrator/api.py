@@ -16,7 +16,7 @@ from orchestrator.config.load import load_config
 from orchestrator.config.validation import validate
 from orchestrator.errors import InputError, suggest
 from orchestrator.events import Listener, Prompter, Reporter
-from orchestrator.options import ModelOptions, Options, flag_of
+from orchestrator.options import Options, flag_of
 
 if TYPE_CHECKING:
     from orchestrator.building.context import Context
@@ -138,39 +138,42 @@ def run(
     models_dir: PathLike | Sequence[PathLike] = (),
     config: PathLike | None = None,
     listener: Listener | None = None,
+    target: str | None = None,
+    prompter: Prompter | None = None,
     **options: Any,
 ) -> RunResult:
-    """Run a model's FP32 graph on images and folders of them, and draw the results into `out`."""
+    """Run a model on images and folders of them, and draw the results into `out`.
+
+    With a `target` that has a GPU its engine runs there, and otherwise its FP32 graph runs here.
+    """
+    from orchestrator.building.context import one_target
+    from orchestrator.building.run_command import run_images
     from orchestrator.formats.lookup import find_models
-    from orchestrator.inference.running import run_model
-    from orchestrator.planning.route import check_options
 
     for flag, value in (("--threshold", threshold), ("--iou", iou)):
         if not 0 <= value <= 1:
             raise InputError(f"{flag} is {value:g}.", "Give a number from 0 to 1.")
     chosen = _options(options)
-    model_set = find_models(model, chosen, load_config(_path(config)), _folders(models_dir))
-    first, *others = model_set.models
-    if others:
-        raise InputError(f"{model} is several networks.", "Give --model the file of one.")
-    with model_set.naming_keys():
-        check_options(first, model_set.options)
-    reporter = Reporter(listener, first.name)
-    if unused := sorted(chosen.model_fields_set.difference(ModelOptions.model_fields)):
-        reporter.warn(f"The FP32 graph is run, so {', '.join(map(flag_of, unused))} does nothing.")
-    try:
-        with model_set.naming_keys(), first.files.unchanged():
-            return run_model(
-                first,
-                model_set.options,
-                _folders(images),
-                threshold=threshold,
-                iou=iou,
-                out=_path(out),
-                reporter=reporter,
-            )
-    finally:
-        reporter.done()
+    with _context(config, listener, prompter) as context:
+        model_set = find_models(model, chosen, context.config, _folders(models_dir))
+        first, *others = model_set.models
+        if others:
+            raise InputError(f"{model} is several networks.", "Give --model the file of one.")
+        found = one_target(target, "--target", context) if target else None
+        about = context.about(first.name)
+        try:
+            with model_set.naming_keys(), first.files.unchanged():
+                return run_images(
+                    model_set,
+                    _folders(images),
+                    found,
+                    about,
+                    threshold=threshold,
+                    iou=iou,
+                    out=_path(out),
+                )
+        finally:
+            about.reporter.done()
 
 
 def verify(
@@ -276,7 +279,7 @@ def export_engines(
     names: PathLike | None = None,
     force: bool = False,
 ) -> list[ExportResult]:
-    """Write a folder in `out` for each model, in the format `triton` or `deepstream`."""
+    """Write a folder in `out` for each model, for `python`, `triton` or `deepstream`."""
     from orchestrator.export.formats import export
 
     return export(_several(engines), format, Path(out), _path(names), force=force)

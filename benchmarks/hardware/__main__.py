@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--target", default="local", help="one host, as `orchestrate` names it")
     parser.add_argument("--config", type=Path, help="the orchestrate.toml that knows the target")
     parser.add_argument("--tactic-sources", help="passed to every build")
+    parser.add_argument("--peer", help="a built checkout of tensorrt_demos on the target, to race")
     parser.add_argument("--work", type=Path, default=Path("build/hardware"), help="for the files")
     parser.add_argument("--report", type=Path, default=Path("build/hardware-report.json"))
     arguments = parser.parse_args()
@@ -37,7 +38,11 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     bench = Bench(
-        arguments.target, arguments.config, arguments.tactic_sources, arguments.work.absolute()
+        arguments.target,
+        arguments.config,
+        arguments.tactic_sources,
+        arguments.work.absolute(),
+        arguments.peer,
     )
     results = {}
     for name in arguments.cases or CASES:

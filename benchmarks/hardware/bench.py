@@ -11,17 +11,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from examples.shapes.generate import write_pictures
 from orchestrator import Manifest, read_manifest
+from orchestrator.arrays import Array
 from orchestrator.building.context import Context
-from orchestrator.building.jobs import JobResult, run_engine
+from orchestrator.building.jobs import JobResult, mark_collected, run_engine, run_job
 from orchestrator.config.load import load_config
 from orchestrator.options import Options
 from orchestrator.platforms.environment import choose_environment
+from orchestrator.remote.jobs.job import PYTHON, Job
 from orchestrator.remote.runners import runner_for
+from orchestrator.remote.runners.base import Runner
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.remote.transports.connections import Connections
-from orchestrator.verification.verifier import Verifier
+from orchestrator.store.manifest import manifest_path
+from orchestrator.verification.verifier import BaseVerifier
+from tests.support.data import DATA, ROOT
+
+Figures = dict[str, Any]
+SHAPES = ROOT / "examples" / "shapes" / "shapes.cfg"
 
 
 class NotRun(Exception):
@@ -35,6 +45,12 @@ class Wrong(Exception):
 def expect(condition: object, problem: str) -> None:
     if not condition:
         raise Wrong(problem)
+
+
+def data(name: str) -> Path:
+    if not (DATA / name).exists():
+        raise NotRun("it needs the third-party test models; see docs/contributing.md")
+    return DATA / name
 
 
 @dataclass(frozen=True)
@@ -58,6 +74,8 @@ class Bench:
     config: Path | None
     tactic_sources: str | None
     work: Path
+    peer: str | None = None
+    """A checkout of tensorrt_demos on the target."""
     fingerprint: dict[str, Any] | None = None
 
     def folder(self, name: str) -> Path:
@@ -100,23 +118,42 @@ class Bench:
         return built
 
     @contextmanager
-    def running(self, built: Built, verifier: Verifier) -> Iterator[JobResult]:
-        """Run an engine on the target with an exam's inputs."""
+    def running(self, built: Built, verifier: BaseVerifier) -> Iterator[JobResult]:
+        """Run an engine on the target with a verifier's inputs."""
+        with self._runner(built) as (runner, context), context.store.scratch() as scratch:
+            files = [built.engine.with_name(file.file) for file in built.manifest.delivered]
+            feeds = verifier.write_feeds(scratch)
+            finished = run_engine(files, None, feeds, runner, context, scratch)
+            expect(not finished.failure, str(finished.failure))
+            yield finished
+
+    def on_target(self, task: str, engines: dict[str, Built], frame: Array, **settings: Any) -> Any:
+        """Call a function of `on_target.py` beside TensorRT, with each engine in a folder."""
+        first, folder = next(iter(engines.values())), self.folder("on-target")
+        np.save(folder / "frame.npy", frame)
+        (folder / "settings.json").write_text(json.dumps(settings))
+        inputs = {name: folder / name for name in ("frame.npy", "settings.json")}
+        inputs["on_target.py"] = Path(__file__).with_name("on_target.py")
+        for name, built in engines.items():
+            inputs[f"{name}/model.trt"] = built.engine
+            inputs[f"{name}/model.trt.json"] = manifest_path(built.engine)
+        command = (PYTHON, "-m", "in.on_target", task)
+        job = Job(f"bench-{os.urandom(8).hex()}", task, inputs=inputs, command=command)
+        with self._runner(first) as (runner, context), context.store.scratch() as scratch:
+            finished = run_job(job, runner, context, scratch)
+            mark_collected(job, runner, context)
+            expect(not finished.failure, f"{finished.failure}\n{finished.status.log_tail}")
+            return json.loads((finished.folder / "figures.json").read_text())
+
+    @contextmanager
+    def _runner(self, built: Built) -> Iterator[tuple[Runner, Context]]:
         with Connections() as connections:
             context = Context(load_config(self.config), connections)
             target = resolve_targets([self.target], context.config, connections)[0]
             if isinstance(target, UnavailableTarget):
                 raise Wrong(target.error.cause)
             options = Options.model_validate({"generation": built.manifest.build.generation})
-            environment = choose_environment(target, options, "trt10")
-            files = [built.engine.with_name(file.file) for file in built.manifest.delivered]
-            with context.store.scratch() as scratch:
-                feeds = verifier.write_feeds(scratch)
-                finished = run_engine(
-                    files, None, feeds, runner_for(target, environment), context, scratch
-                )
-                expect(not finished.failure, str(finished.failure))
-                yield finished
+            yield runner_for(target, choose_environment(target, options, "trt10")), context
 
     def anonymous(self, text: str) -> str:
         """A report without this machine's folders or the target's name."""

@@ -6,13 +6,13 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 from onnxruntime.quantization import QuantType
 
-from benchmarks.hardware.bench import Bench, NotRun, Wrong, expect
+from benchmarks.hardware import runtime_cases
+from benchmarks.hardware.bench import SHAPES, Bench, Figures, Wrong, data, expect
 from orchestrator.data.files import list_images
 from orchestrator.data.npz import read_outputs
 from orchestrator.formats.darknet.model import load
@@ -23,19 +23,9 @@ from orchestrator.verification.verifier import Verifier
 from tests.support.caffe import write_googlenet
 from tests.support.caffe_ssd import write_ssd
 from tests.support.darknet import write_region, write_weights
-from tests.support.data import DATA, ROOT
 from tests.support.detectors import write_detector
 from tests.support.modnet import write_modnet
 from tests.support.quantised import quantise
-
-Figures = dict[str, Any]
-SHAPES = ROOT / "examples" / "shapes" / "shapes.cfg"
-
-
-def data(name: str) -> Path:
-    if not (DATA / name).exists():
-        raise NotRun("it needs the third-party test models; see docs/contributing.md")
-    return DATA / name
 
 
 def shapes(bench: Bench, *flags: object) -> Figures:
@@ -44,10 +34,10 @@ def shapes(bench: Bench, *flags: object) -> Figures:
     return built.figures("accuracy", "detections", *extra)
 
 
-def shapes_int8(bench: Bench) -> Figures:
+def shapes_int8(bench: Bench, *flags: object) -> Figures:
     calibration, labelled = bench.shapes(600, seed=1), bench.shapes(300, seed=2)
     [built] = bench.build(
-        SHAPES, "--precision", "int8", "--calib", calibration, "--labels", labelled
+        SHAPES, "--precision", "int8", "--calib", calibration, "--labels", labelled, *flags
     )
     figures = built.figures("accuracy", "int8")
     share = figures["int8"]["int8_share"]
@@ -258,6 +248,21 @@ CASES: dict[str, Callable[[Bench], Figures]] = {
     "corrupted-engine": corrupted_engine,
     "wrong-decode": wrong_decode,
     "yolo-fastest": yolo_fastest,
+    "shapes-end-to-end": _with(shapes, "--end-to-end", "--frame", "640x360"),
+    "shapes-end-to-end-int8": _with(shapes_int8, "--end-to-end"),
+    "shapes-end-to-end-dla": _with(shapes, "--end-to-end", "--dla", 0),
+    **{
+        f"end-to-end-{layout}": _with(runtime_cases.layout, layout)
+        for layout in ("segment", "pose", "oriented", "detr")
+    },
+    **{
+        f"end-to-end-as-{generation}": _with(runtime_cases.other_generation, generation)
+        for generation in ("trt8", "trt11")
+    },
+    "yolo-fastest-end-to-end": runtime_cases.yolo_fastest,
+    "runtime-leaks": runtime_cases.leaks,
+    "profile": runtime_cases.profile,
+    "compare": runtime_cases.compare,
     "rnet-native-fp32": _with(rnet, "--route", "native", "--precision", "fp32"),
     "mtcnn-native": _with(mtcnn, "--route", "native"),
     "mtcnn-onnx": _with(mtcnn, "--route", "onnx"),
@@ -280,6 +285,8 @@ CASES: dict[str, Callable[[Bench], Figures]] = {
         f"yolo11-{k}": _with(ultralytics, f"yolo11-{k}")
         for k in ("seg", "pose", "obb", "nms", "cls")
     },
+    "frame-to-boxes-yolov4-tiny": _with(runtime_cases.frame_to_boxes, "yolov4-tiny"),
+    "frame-to-boxes-yolov4": _with(runtime_cases.frame_to_boxes, "yolov4"),
     "rebuild-yolov4-tiny": _with(rebuild, "yolov4-tiny"),
     "rebuild-yolov4": _with(rebuild, "yolov4"),
 }

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from contextlib import suppress
 from typing import List
@@ -13,6 +14,8 @@ from builders.onboard.release_layout import RECORD, DeploymentFolder, stamp
 
 SPARE_BYTES = 1 << 20
 """Disk space kept free, so that a switch and a switch back can write their records."""
+# What Python leaves beside a module that the application imports from a release.
+_BYTECODE = re.compile(r"/__pycache__/(\w+)\.[\w.-]+\.pyc$")
 
 
 def copy_in(deployment: DeploymentFolder, files: Json, links: Json) -> None:
@@ -89,7 +92,8 @@ def discard(deployment: DeploymentFolder, number: str) -> None:
     with suppress(PermissionError):  # Another user made it, and did not share it.
         for inner, _, names in os.walk(folder, topdown=False):
             for path in (os.path.join(inner, name) for name in names):
-                if os.path.relpath(path, folder) in ours:
+                name = os.path.relpath(path, folder)
+                if name in ours or _BYTECODE.sub(r"/\1.py", name) in recorded:
                     os.unlink(path)
             if inner == folder:  # Last, so that an interrupted deletion can be finished.
                 os.unlink(os.path.join(folder, RECORD))

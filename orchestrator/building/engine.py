@@ -19,7 +19,7 @@ from orchestrator.building.preparation import prepare_graph
 from orchestrator.building.request import BuildRequest, model_record
 from orchestrator.building.verifiers import verifier_for
 from orchestrator.dla.prediction import chip_of, predict_placement
-from orchestrator.end_to_end.interface import EndToEnd
+from orchestrator.end_to_end.interface import end_to_end_of
 from orchestrator.errors import BuildFailed
 from orchestrator.events import BuildLog
 from orchestrator.files import sha256_of
@@ -284,10 +284,8 @@ def _build_spec(
 
 
 def _end_to_end_record(plan: Plan) -> EndToEndRecord | None:
-    if not plan.route.end_to_end:
-        return None
-    engine = EndToEnd(plan.model, plan.options, plan.route.tensorrt)
-    return EndToEndRecord.model_validate(engine.record())
+    engine = end_to_end_of(plan.model, plan.options, plan.route.tensorrt)
+    return EndToEndRecord.model_validate(engine.record()) if engine else None
 
 
 def _dla_spec(plan: Plan, graph: Graph | None) -> Dla | None:

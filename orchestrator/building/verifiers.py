@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.capabilities import TensorRTCapabilities
-from orchestrator.end_to_end.interface import EndToEnd
+from orchestrator.end_to_end.interface import end_to_end_of
 from orchestrator.formats.base import Model
 from orchestrator.strategies.base import Strategy
 from orchestrator.verification.end_to_end import EndToEndVerifier
@@ -19,7 +19,6 @@ def verifier_for(
     samples: Path | None,
 ) -> BaseVerifier:
     """`renamed` has the reference's name for each output, where a native parser gives another."""
-    if strategy.options.end_to_end:
-        engine = EndToEnd(model, strategy.options, tensorrt)
+    if engine := end_to_end_of(model, strategy.options, tensorrt):
         return EndToEndVerifier(engine, samples, strategy.tolerance)
     return Verifier(model, samples, renamed, strategy.tolerance)

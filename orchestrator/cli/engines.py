@@ -174,7 +174,8 @@ def export(
         list[str], typer.Argument(metavar="ENGINE...", help="Files, keys or models.")
     ],
     kind: Annotated[
-        str, typer.Option("--format", metavar="triton|deepstream", help="What will load them.")
+        str,
+        typer.Option("--format", metavar="python|triton|deepstream", help="What will load them."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a folder for each model.")],
     names: Annotated[Path | None, typer.Option(metavar="FILE", help=OPTIONS["names"].help)] = None,
@@ -182,10 +183,11 @@ def export(
         bool, typer.Option("--force", help="Replace files that you wrote or changed.")
     ] = False,
 ) -> None:
-    """Write a Triton model repository, or configs for DeepStream's nvinfer.
+    """Write an engine with the Python runtime, or for Triton, or for DeepStream's nvinfer.
 
     \b
     Examples:
+      orchestrate engines export yolov4-416 --format python --out app
       orchestrate engines export yolov4-416 googlenet --format triton --out repository
       orchestrate engines export yolov4-416 --format deepstream --out nvinfer --names coco.names
     """

@@ -17,6 +17,7 @@ def run(
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE|DIR...", show_default=False)],
     model: flags.Model,
     *,
+    target: flags.OneTarget = None,
     threshold: Annotated[float, typer.Option(metavar="SCORE", help="The lowest score.")] = 0.25,
     iou: Annotated[
         float, typer.Option("--iou", metavar="IOU", help="The overlap at which NMS drops a box.")
@@ -29,12 +30,13 @@ def run(
 ) -> None:
     """Print what a model finds in images.
 
-    The FP32 graph runs on this machine's CPU, with onnxruntime.
+    With --target, the engine runs there, and is built first if need be. Without, the FP32 graph
+    runs on this machine's CPU.
 
     \b
     Examples:
       orchestrate run --model best.onnx frames/ --out drawn/
-      orchestrate run --model yolov4-tiny-416 dog.jpg --threshold 0.5
+      orchestrate run --model yolov4-tiny-416 dog.jpg --threshold 0.5 --target gate-1
     """
     from orchestrator import api
 
@@ -45,8 +47,8 @@ def run(
         iou=iou,
         out=out,
         models_dir=models_dir or (),
-        config=console.config_path,
-        listener=console.reporter.listener,
+        target=target,
+        **console.api_arguments,
         **options,
     )
     document = result.to_json()
@@ -66,7 +68,10 @@ def _describe(document: dict[str, Any]) -> Iterator[str]:
         for name, facts in image.get("outputs", {}).items():
             values = facts["values"] if "values" in facts else f"{facts['min']} to {facts['max']}"
             yield f"  {name}  {'x'.join(map(str, facts['shape']))}  {values}"
-    yield f"Computed by {document['computed_by']}, from the FP32 graph."
+    if engine := document.get("engine"):
+        yield "Computed by TensorRT {tensorrt} on {target}, in {precision}.".format(**engine)
+    else:
+        yield f"Computed by {document['computed_by']}, from the FP32 graph."
 
 
 def _places(detection: dict[str, Any]) -> Iterator[str]:

@@ -33,7 +33,7 @@ def _check_folder(path: str) -> str:
 
 
 Command = Annotated[str, Field(pattern=r"^[^\x00]+$")]
-ExportKind = Literal["deepstream", "triton"]
+ExportKind = Literal["deepstream", "python", "triton"]
 
 
 class DeploySettings(Setting):
@@ -66,7 +66,7 @@ class Deploy(Options, DeploySettings):
     path: Annotated[str, AfterValidator(_check_folder)] = Field(
         description="The folder on the device. The application reads `current/` in it."
     )
-    export: ExportKind | None = Field(None, description="Adds these models' configs for a server.")
+    export: ExportKind | None = Field(None, description="Adds the runtime, or a server's configs.")
 
 
 class FleetSettings(Setting):

@@ -223,3 +223,9 @@ class EndToEnd:
     @cached_property
     def _reference(self) -> Reference:
         return Reference(self._graph)
+
+
+def end_to_end_of(
+    model: Model, options: Options, tensorrt: TensorRTCapabilities
+) -> EndToEnd | None:
+    return EndToEnd(model, options, tensorrt) if options.end_to_end else None

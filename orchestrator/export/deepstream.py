@@ -6,14 +6,14 @@ Files have fixed names, so no name of the user's has to fit into nvinfer's key f
 from collections.abc import Sequence
 from statistics import fmean
 
-from orchestrator.errors import Blocked, InputError
+from orchestrator.errors import Blocked
 from orchestrator.export.deepstream_parser import (
     DATA_TYPES,
     MAX_DETECTIONS,
     PARSER_LIBRARY,
     parser_files,
 )
-from orchestrator.export.engine import LABELS_FILE, ExportedEngine
+from orchestrator.export.engine import LABELS_FILE, ExportedEngine, only_engine
 from orchestrator.export.folder import Content, ExportFolder
 from orchestrator.heads import RAW
 from orchestrator.heads.detections import NMS_THRESHOLD, SCORE_THRESHOLD
@@ -41,11 +41,12 @@ _BILINEAR = 1
 
 def deepstream_folder(engines: Sequence[ExportedEngine], installed_in: str = "") -> ExportFolder:
     """The config's paths are relative to it, unless the folder is to be `installed_in` a place."""
-    engine, *others = engines
-    if others:
-        raise InputError(
-            f"{len(engines)} engines are named {engine.name}, but nvinfer takes one.",
-            "Export each with an --out of its own.",
+    engine = only_engine(engines, "nvinfer takes")
+    engine.require_plain_tensorrt()
+    if engine.manifest.end_to_end:
+        raise Blocked(
+            f"nvinfer does its own preprocessing, which {engine.name} has built in.",
+            "Build it without --end-to-end, or use --format triton.",
         )
     tensorrt = engine.manifest.fingerprint.tensorrt
     if parse_version(tensorrt) < (7,):

@@ -90,7 +90,8 @@ class ExportedEngine:
         """The classes' names, else their numbers. Empty if not even their count is known."""
         model = self.manifest.model
         names: Sequence[str] = self.names or model.class_names
-        count = model.classes or self.head.class_count(self.shapes) or len(names)
+        shapes = {} if self.manifest.end_to_end else self.shapes  # Those are not the head's.
+        count = model.classes or self.head.class_count(shapes) or len(names)
         names = self.head.with_background(names, count)
         if names and len(names) != count:
             raise InputError(
@@ -116,8 +117,19 @@ class ExportedEngine:
                 raise InputError(f"{file.path} is missing.", _REBUILD)
             if sha256_of(file.path) != file.sha256:
                 raise InputError(f"{file.path} does not match its manifest's hash.", _REBUILD)
+
+    def require_plain_tensorrt(self) -> None:
         if self.manifest.build.generation == "rtx":
             raise Blocked(
                 f"{self.name} is a TensorRT-RTX engine, which Triton and DeepStream cannot load.",
                 "Build it with --target for the machine that will serve it.",
             )
+
+
+def only_engine(engines: Sequence[ExportedEngine], user_takes: str) -> ExportedEngine:
+    if engines[1:]:
+        raise InputError(
+            f"{len(engines)} engines are named {engines[0].name}, but {user_takes} one.",
+            "Export each with an --out of its own.",
+        )
+    return engines[0]

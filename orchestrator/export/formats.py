@@ -9,11 +9,12 @@ from orchestrator.errors import InputError, suggest
 from orchestrator.export.deepstream import deepstream_folder
 from orchestrator.export.engine import ExportedEngine
 from orchestrator.export.folder import write_folders
+from orchestrator.export.python import python_folder
 from orchestrator.export.triton import triton_folder
 from orchestrator.store.engines import Store
 from orchestrator.store.search import find_engine
 
-EXPORTERS = {"triton": triton_folder, "deepstream": deepstream_folder}
+EXPORTERS = {"python": python_folder, "triton": triton_folder, "deepstream": deepstream_folder}
 
 
 @dataclass(frozen=True)

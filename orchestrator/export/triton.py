@@ -7,6 +7,7 @@ from orchestrator.errors import Blocked, InputError
 from orchestrator.export.engine import LABELS_FILE, ExportedEngine
 from orchestrator.export.folder import Content, ExportFolder
 from orchestrator.export.literals import quoted
+from orchestrator.store.manifest import EndToEndRecord
 from orchestrator.values import Tensor
 
 _VERSION = "1"
@@ -24,6 +25,8 @@ _DATA_TYPES = {
 
 def triton_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
     """`engines` are builds of one model, each for another compute capability."""
+    for engine in engines:
+        engine.require_plain_tensorrt()
     _require_one_model(engines)
     first, labels = engines[0], engines[0].class_labels()
     plans = {engine.manifest.fingerprint.compute_capability: engine for engine in engines}
@@ -40,6 +43,8 @@ def triton_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
         files[LABELS_FILE] = "\n".join(labels) + "\n"
     files["config.pbtxt"] = "\n".join(_config(first, plan_names)) + "\n"
     steps = [f"Serve it with a Triton that has TensorRT {first.manifest.fingerprint.tensorrt}."]
+    if first.manifest.end_to_end:
+        steps.append(_describe_frames(first, first.manifest.end_to_end))
     steps += [
         f"Send {name!r} {_describe_constant(first, values)}."
         for name, values in first.constants.items()
@@ -100,6 +105,15 @@ def _tensor_fields(engine: ExportedEngine, tensor: Tensor, batch: int) -> Iterat
         yield f"# Send it {_describe_constant(engine, values)}."
 
 
+def _describe_frames(engine: ExportedEngine, record: EndToEndRecord) -> str:
+    (frames,) = engine.inputs
+    size = f"{frames.shape[2]}x{frames.shape[1]}"
+    fitted = (
+        f"of {size}" if record.frame else f"resized to {size} ({record.preprocessing['resize']})"
+    )
+    return f"Send {frames.name!r} BGR frames {fitted}, from 0 to 255. `num_dets` rows are used."
+
+
 def _describe_constant(engine: ExportedEngine, values: Sequence[float]) -> str:
     """Triton has no default for an input, so each client must send these."""
     numbers = ", ".join(f"{value:.9g}" for value in values)
@@ -129,6 +143,7 @@ def _shared_traits(engine: ExportedEngine) -> dict[str, Any]:
         "TensorRT version": manifest.fingerprint.tensorrt,
         "tensors": set(manifest.engine.tensors),
         "batch size": _max_batch_size(engine),
+        "preprocessing and NMS": manifest.end_to_end,
         "DLA core": manifest.build.dla_core,
         "plugin libraries": manifest.plugins,
     }

@@ -9,6 +9,7 @@ from orchestrator.export.deepstream import deepstream_folder
 from orchestrator.export.deepstream_parser import PARSER_LIBRARY
 from orchestrator.export.engine import ExportedEngine
 from orchestrator.export.folder import FileCopy
+from orchestrator.export.python import runtime_texts
 from orchestrator.export.triton import triton_folder
 from orchestrator.store.manifest import Manifest
 
@@ -30,6 +31,8 @@ class ReleaseExport:
 
 def release_export(kind: ExportKind, manifest: Manifest, root: str) -> ReleaseExport:
     """`manifest` has the names that its files have in the release, in the deployment at `root`."""
+    if kind == "python":  # It reads the release's own engine and manifest, and serves every model.
+        return ReleaseExport({f"{kind}/{name}": text for name, text in runtime_texts().items()})
     engine = ExportedEngine(manifest, Path(manifest.engine.file))
     place = f"{kind}/{engine.name}"
     if kind == "deepstream":

@@ -1,6 +1,6 @@
 """What `run` returns. Places are in the pixels of the original image."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -65,15 +65,25 @@ class ImageResult:
 
 
 @dataclass(frozen=True)
+class EngineUsed:
+    target: str
+    key: str
+    precision: str
+    tensorrt: str
+
+
+@dataclass(frozen=True)
 class RunResult:
     computed_by: str
     images: list[ImageResult]
     notes: tuple[str, ...] = ()
     """What was read from the model's files, or assumed."""
+    engine: EngineUsed | None = None
 
     def to_json(self) -> dict[str, Any]:
         images = [image.to_json() for image in self.images]
-        return {"computed_by": self.computed_by, "images": images, "notes": list(self.notes)}
+        values = {"computed_by": self.computed_by, "images": images, "notes": list(self.notes)}
+        return values | ({"engine": asdict(self.engine)} if self.engine else {})
 
 
 def _rounded(values: Array, digits: int) -> Any:

@@ -1,14 +1,17 @@
-"""Running a model's FP32 graph on image files, with onnxruntime."""
+"""Running a model on image files, and reading its outputs as the runtime does."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from orchestrate_runtime.detections import name_of
-from orchestrator.arrays import Tensors, item_of
+from orchestrator.arrays import Tensors
+from orchestrator.data.batches import Batcher
 from orchestrator.data.files import SUFFIXES, list_images
 from orchestrator.data.preprocessing import InputImage
 from orchestrator.errors import InputError
@@ -19,44 +22,56 @@ from orchestrator.heads.base import Head
 from orchestrator.heads.classes import ClassesHead
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.inference.drawing import draw
-from orchestrator.inference.results import Detection, ImageResult, RunResult
+from orchestrator.inference.results import Detection, EngineUsed, ImageResult, RunResult
 from orchestrator.options import ModelOptions, Size
 
 _TOP_CLASSES = 5
+
+
+class Network(NamedTuple):
+    """What computes the outputs."""
+
+    batcher: Batcher
+    head: Head
+    outputs: Callable[[Sequence[Path]], Iterable[Tensors]]
+    """Each image's."""
+    engine: EngineUsed | None = None
+
+
+def on_onnxruntime(model: Model) -> Network:
+    graph = model.reference()
+    batcher = model.batcher(graph)
+    return Network(batcher, model.head, partial(batcher.run, Reference(graph)))
 
 
 def run_model(
     model: Model,
     options: ModelOptions,
     sources: Sequence[Path],
+    open_network: Callable[[], Network],
     *,
     threshold: float,
     iou: float,
     out: Path | None,
     reporter: Reporter,
 ) -> RunResult:
-    """`sources` are image files and folders of them."""
+    """`sources` are image files and folders of them. They are checked before any build."""
     _require_runnable(model, out)
     files = _find_images(sources)
     drawings = _drawings(files, out) if out else {}
     names = model.head.with_background(model.class_names(options), model.describe().get("classes"))
-    graph = model.reference()
-    batcher, network = model.batcher(graph), Reference(graph)
-    batch, results = batcher.shape[0], list[ImageResult]()
+    batcher, head, outputs_for, engine = open_network()
+    results = list[ImageResult]()
     reporter.stage("running")
-    for start in range(0, len(files), batch):
-        reporter.progress(start / len(files))
-        chunk = files[start : start + batch]
-        images = [batcher.load(file.path) for file in chunk]
-        outputs = network(batcher.feed(images))
-        for index, (file, image) in enumerate(zip(chunk, images, strict=True)):
-            own = item_of(outputs, index, batch)
-            result = _read(file, model.head, own, image, batcher.size, names, threshold, iou)
-            if out:
-                result = replace(result, drawing=drawings[file.path])
-                draw(result, drawings[file.path])
-            results.append(result)
-    return RunResult("onnxruntime", results, model.notes)
+    for file, outputs in zip(files, outputs_for([file.path for file in files]), strict=True):
+        reporter.progress(len(results) / len(files))
+        image = batcher.load(file.path)
+        result = _read(file, head, outputs, image, batcher.size, names, threshold, iou)
+        if out:
+            result = replace(result, drawing=drawings[file.path])
+            draw(result, drawings[file.path])
+        results.append(result)
+    return RunResult("tensorrt" if engine else "onnxruntime", results, model.notes, engine)
 
 
 def _require_runnable(model: Model, out: Path | None) -> None:

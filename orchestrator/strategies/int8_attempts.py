@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator.arrays import Tensors
 from orchestrator.data.npz import write_tensors
-from orchestrator.end_to_end.interface import EndToEnd
+from orchestrator.end_to_end.interface import end_to_end_of
 from orchestrator.errors import Blocked, BuildFailed, InputError
 from orchestrator.files import locked, replacing, write_atomically
 from orchestrator.graph.graph import Graph
@@ -78,7 +78,7 @@ class Int8Attempts(Attempts):
         self._reference = Topology(model.reference())
         self._data = data = read_dataset(model, self._reference.graph, options, digest, reporter)
         inputs.log.warn(*map(inputs.with_original_paths, data.warnings if data else ()))
-        self._end_to_end = EndToEnd(model, options, route.tensorrt) if route.end_to_end else None
+        self._end_to_end = end_to_end_of(model, options, route.tensorrt)
         self._sent = data
         """The images as the engine takes them, and its outputs' head."""
         if data and self._end_to_end:

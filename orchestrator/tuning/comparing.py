@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.building.context import Context, local_file_errors, one_target
+from orchestrator.building.engine_io import EngineIO
 from orchestrator.building.jobs import run_engine
 from orchestrator.building.request import BuildRequest
 from orchestrator.building.sources import get_or_build, sources_for
@@ -15,8 +16,8 @@ from orchestrator.errors import Blocked, OrchestrateError
 from orchestrator.formats.lookup import ModelSet, overlay
 from orchestrator.options import Options, Precision, Size
 from orchestrator.store.engines import Entry
-from orchestrator.tuning.engine_io import EngineIO
 from orchestrator.tuning.power import PowerState, contention_notes
+from orchestrator.tuning.predictions import predictions
 from orchestrator.tuning.results import CompareResult, VariantResult
 from orchestrator.tuning.scoring import Scorer
 from orchestrator.tuning.validation import ValidationSet, read_validation_set
@@ -43,15 +44,14 @@ def compare_variants(
         context.reporter.note(note)
     planned = {variant: plan_variant(loaded[variant], target, context) for variant in variants}
 
-    with context.store.scratch() as scratch:
-        run = _CompareRun(name, planned, context, scratch)
-        try:
-            run.prepare()
-            if run.build() and target.facts.is_jetson:  # Builds take hours, and settings change.
-                target = one_target(target_name, "--target", context)
-            run.measure()
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(context.left_running()) from None
+    run = _CompareRun(name, planned, context)
+    try:
+        run.prepare()
+        if run.build() and target.facts.is_jetson:  # Builds take hours, and settings change.
+            target = one_target(target_name, "--target", context)
+        run.measure()
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(context.left_running()) from None
     facts = target.facts
     is_timed = any(row.latency_ms is not None for row in run.rows.values())
     return CompareResult(
@@ -70,12 +70,11 @@ class _CompareRun:
         model: str,
         planned: dict[Variant, BuildRequest | OrchestrateError],
         context: Context,
-        scratch: Path,
     ) -> None:
         self._model, self._context = model, context
         self._requests = {v: r for v, r in planned.items() if isinstance(r, BuildRequest)}
         self._runnable = {
-            variant: EngineIO(request.plan, scratch)
+            variant: EngineIO(request.plan)
             for variant, request in self._requests.items()
             if request.plan.environment.has_gpu
         }
@@ -165,7 +164,7 @@ class _CompareRun:
             return row
         context.reporter.stage("scoring")
         with io.plan.model.files.unchanged():
-            score = scorer.score(io.engine_predictions(images, done.folder))
+            score = scorer.score(predictions(io, images, io.engine_outputs(images, done.folder)))
         if isinstance(score, str):
             return replace(row, notes=(*row.notes, f"accuracy was not measured: {score}"))
         return replace(row, accuracy=score)

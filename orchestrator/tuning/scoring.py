@@ -12,7 +12,7 @@ from orchestrator.graph.topology import reordered_outputs
 from orchestrator.heads.detections import SCORE_THRESHOLD, GroundTruth, agreement
 from orchestrator.heads.detector import DOUBTFUL_SCORE
 from orchestrator.heads.metrics import average_precision
-from orchestrator.tuning.engine_io import Prediction
+from orchestrator.tuning.predictions import Prediction, predictions
 from orchestrator.tuning.results import Score
 from orchestrator.tuning.validation import ValidationSet
 
@@ -21,22 +21,22 @@ class Scorer:
     def __init__(self, data: ValidationSet) -> None:
         self._data = data
 
-    def score(self, predictions: Iterable[Prediction]) -> Score | str:
+    def score(self, found: Iterable[Prediction]) -> Score | str:
         """The score of one engine's predictions for the set's images, or why it has none."""
         if self._data.truths is None and isinstance(self._expected, str):
             return self._expected
         if self._data.reference.plan.head.is_detector:
-            return self._score_boxes([p for p in predictions if isinstance(p, Detections)])
-        return self._score_outputs([p for p in predictions if isinstance(p, dict)])
+            return self._score_boxes([p for p in found if isinstance(p, Detections)])
+        return self._score_outputs([p for p in found if isinstance(p, dict)])
 
     @cached_property
     def _expected(self) -> list[Prediction] | str:
-        reference = self._data.reference
+        reference, images = self._data.reference, self._data.images
         model = reference.plan.model
         if not model.head.is_detector and (reordered := reordered_outputs(model.reference())):
             return f"a TopK or NMS reorders {min(reordered)!r}, and the model declares no layout"
         try:
-            return list(reference.fp32_predictions(self._data.images))
+            return list(predictions(reference, images, reference.fp32_outputs(images)))
         except InputError as error:  # TensorRT has plugins and operators that onnxruntime lacks.
             return error.cause.removesuffix(".")
 
@@ -78,7 +78,7 @@ class Scorer:
             value=round(float(value), 3),
             figures=others,
             against="fp32" if data.truths is None else "labels",
-            reference_size=str(data.reference.batcher.size) if data.truths is None else None,
+            reference_size=str(data.reference.network_size) if data.truths is None else None,
             pictures=len(data.images),
             held_out=data.is_held_out,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.building.context import Context
+from orchestrator.building.engine_io import EngineIO
 from orchestrator.data.files import samples_of
 from orchestrator.data.labels import read_labels
 from orchestrator.errors import InputError, OrchestrateError
@@ -19,7 +20,7 @@ from orchestrator.quantisation.dataset import (
     read_folder,
     require_known_classes,
 )
-from orchestrator.tuning.engine_io import EngineIO
+from orchestrator.tuning.predictions import on_original
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _largest_first(variants: Sequence[EngineIO]) -> list[EngineIO] | str:
     areas, problem = [], ""
     for variant in variants:
         try:
-            areas.append((math.prod(variant.batcher.size), variant))
+            areas.append((math.prod(variant.network_size), variant))
         except OrchestrateError as error:
             problem = error.cause.removesuffix(".")
     return [variant for _, variant in sorted(areas, key=lambda each: -each[0])] or problem
@@ -117,6 +118,6 @@ def _read_truths(
             f"{unlabelled[0]}. A picture with no objects needs an empty label file."
         )
     return {
-        image: replace(truth, boxes=variant.on_original(truth.boxes, image))
+        image: replace(truth, boxes=on_original(variant, truth.boxes, image))
         for image, truth in truths.items()
     }

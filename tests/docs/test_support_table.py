@@ -1,8 +1,6 @@
 """Every cell of the support table that says double, plumbing or built is built here."""
 
 import os
-import shlex
-import sys
 
 import pytest
 
@@ -16,31 +14,17 @@ from orchestrator.planning.plan import make_plan
 from orchestrator.platforms.environment import choose_environment
 from orchestrator.platforms.facts import Facts, Target
 from orchestrator.remote.transports.connections import Connections
-from tests import doubles
 from tests.docs.pairings import DOUBLE, PAIRINGS, RELEASES
 from tests.support.data import DATA, ROOT, needs_data
-from tests.support.requirements import old_python, require_rtx, slow
+from tests.support.gpu_box import gpu_box, host_with
+from tests.support.requirements import require_rtx, slow
 from tests.support.ssd import tensorflow_python
 
 pytestmark = [needs_data, slow]
 
 
-def host_with(folder, python, environment):
-    """This machine, whose native runner starts `python` with more variables."""
-    words = ["env", *(f"{name}={value}" for name, value in environment.items()), str(python)]
-    (wrapper := folder / "python").write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
-    wrapper.chmod(0o755)
-    return Host(name="local", python=str(wrapper))
-
-
 def turing_box(folder, generation):
-    version = RELEASES[generation]
-    double = doubles.install(folder / "site", version, gpu="7.5", toolkit=True)
-    python = old_python("3.6") if generation in ("trt5", "trt6", "trt7") else sys.executable
-    facts = Facts(
-        gpu="T4", compute_capability="7.5", tensorrt=version, has_bindings=True, has_numpy=True
-    )
-    return Target(name="box", host=host_with(folder, python, double.env), facts=facts), double
+    return gpu_box(folder, RELEASES[generation])
 
 
 def rtx_target():

@@ -38,7 +38,7 @@ struct object {
 };
 
 static struct object objects[OBJECTS];
-static int initialised, context, capability[2] = {7, 2}, fault;
+static int initialised, context, capability[2] = {7, 2}, fault, in_kernel;
 static long allocations, replays;
 static __thread int depth;
 
@@ -73,7 +73,9 @@ static void perform(struct step *step, int again) {
     case COPY: memcpy(step->to, step->from, step->number); break;
     case WAIT: drain(step->other, step->number); break;
     case KERNEL:
+        in_kernel = 1;
         if (step->kernel(step->number, RUN)) fault = LAUNCH_FAILED;
+        in_kernel = 0;
         if (!again) step->kernel(step->number, FORGET);
         break;
     case RECORD:
@@ -92,7 +94,8 @@ static void drain(struct object *stream, size_t count) {
     }
 }
 
-static void drain_all(void) { EACH(each) drain(each, each->queued); }
+/* A kernel is Python, whose garbage collector may free something in the middle of it. */
+static void drain_all(void) { if (!in_kernel) EACH(each) drain(each, each->queued); }
 
 static int enqueue(struct object *stream, struct step step) {
     NEED_HANDLE(stream, STREAM);
@@ -302,3 +305,10 @@ int cuGraphLaunch(struct object *graph, struct object *stream) {
 
 int cuGraphDestroy(struct object *graph) { return destroy(graph, GRAPH); }
 int cuGraphExecDestroy(struct object *graph) { return destroy(graph, EXECUTABLE); }
+
+int cuMemGetInfo_v2(size_t *free, size_t *total) {
+    NEED_CONTEXT;
+    *free = *total = (size_t)8 << 30;
+    EACH(each) if (each->kind == DEVICE) *free -= each->size;
+    return OK;
+}

@@ -75,3 +75,24 @@ def test_an_export_that_breaks_the_canary_is_tried_on_no_other_device(pair):
     pair.declare(export="triton", health="test ! -e current/triton")
     assert statuses(refresh()) == ["failed", "skipped"]
     assert statuses(refresh()) == ["blocked", "blocked"]
+
+
+def test_the_runtime_comes_with_the_release_and_leaves_with_it(pair):
+    board = pair["gate-1"]
+    pair.declare(export="python", end_to_end=True, keep=2)
+    assert statuses(refresh("gate-1", allow_tensor_changes=True)) == ["updated"]
+    program = """if True:
+        import os, sys, numpy
+        os.chdir(sys.argv[1])
+        sys.path.insert(0, "current/python")
+        sys.dont_write_bytecode = False
+        from orchestrate_runtime import Model
+        Model("current/people.trt")(numpy.zeros((90, 160, 3), "uint8")).boxes"""
+    board.inside(board.system.folder / "python3", "-c", program, board.deployment)
+    assert any((board.deployment / "current/python").rglob("*.pyc"))
+    assert states(status("gate-1")) == ["current"]
+
+    for seed in (2, 3):
+        pair.train(seed=seed)
+        assert statuses(refresh("gate-1")) == ["updated"]
+    assert board.releases == ["000003", "000004"]

@@ -157,6 +157,36 @@ def write_detector(path, layout, **metadata):
     return path
 
 
+def write_yolox(path):
+    """The same detections as YOLOX's undecoded rows. Its last 336 rows fill three grids."""
+    cells = np.array(
+        [(x, y, s) for s in (8, 16, 32) for y in range(SIDE // s) for x in range(SIDE // s)], "f"
+    )
+    model = onnx.load(write_detector(path, "yolov5"))
+    _rename(model.graph, "output0", "decoded")
+    constants = {
+        "y_split": np.array([2, 2, 4]),
+        "y_rows": np.arange(ROWS - len(cells), ROWS),
+        "y_cells": cells[:, :2],
+        "y_strides": cells[:, 2:],
+    }
+    tail = parser.parse_graph("""tail (float[] decoded) => (float[] output0) {
+        y_some = Gather<axis=1>(decoded, y_rows)
+        y_centre, y_sides, y_rest = Split<axis=2>(y_some, y_split)
+        y_in_cells = Div(y_centre, y_strides)
+        y_offset = Sub(y_in_cells, y_cells)
+        y_growth = Div(y_sides, y_strides)
+        y_log = Log(y_growth)
+        output0 = Concat<axis=2>(y_offset, y_log, y_rest)
+    }""")
+    model.graph.node.extend(tail.node)
+    model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in constants.items())
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = len(cells)
+    del model.metadata_props[:]
+    onnx.save(model, path)
+    return path
+
+
 def _metadata(layout, task):
     return {
         "stride": 16,

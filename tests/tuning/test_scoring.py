@@ -4,9 +4,10 @@ from pathlib import Path
 
 import orchestrator
 from orchestrator.building.context import Context
+from orchestrator.building.engine_io import EngineIO
 from orchestrator.config.load import Config
 from orchestrator.remote.transports.connections import Connections
-from orchestrator.tuning.engine_io import EngineIO
+from orchestrator.tuning.predictions import predictions
 from orchestrator.tuning.scoring import Scorer
 from orchestrator.tuning.validation import read_validation_set
 from tests.support.onnx_models import write_onnx
@@ -17,9 +18,10 @@ def scores(model, sizes, **options):
     builds = (
         orchestrator.build(model, "xavier-nx", dry_run=True, size=s, **options) for s in sizes
     )
-    variants = [EngineIO(build.plan, Path()) for (build,) in builds]
+    variants = [EngineIO(build.plan) for (build,) in builds]
     data = read_validation_set(variants, Context(Config(), Connections()))
-    return [Scorer(data).score(variant.fp32_predictions(data.images)) for variant in variants]
+    outputs = [predictions(io, data.images, io.fp32_outputs(data.images)) for io in variants]
+    return [Scorer(data).score(each) for each in outputs]
 
 
 def test_labels_follow_each_sizes_letterbox_and_bad_pictures_are_left_out(project):
