@@ -8,6 +8,9 @@ from orchestrator.end_to_end.nodes import Nodes
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.options import Size
 
+# OpenCV's fixed-point resize loses an eighth of a grey level. With this, 19 pixels of 20 agree.
+_RESIZE_ROUNDING = 0.375
+
 
 def preprocess(n: Nodes, source: TensorSpec, frame: Size | None, form: InputFormat) -> str:
     """With no `frame`, the source has the network's size already."""
@@ -40,7 +43,7 @@ def _fit(n: Nodes, pixels: str, batch: int, frame: Size, form: InputFormat) -> s
             mode="linear",
             coordinate_transformation_mode="half_pixel",
         )
-        pixels = _rounded(n, resized)
+        pixels = _rounded(n, resized, _RESIZE_ROUNDING)
     if (width, height) == form.size:
         return pixels
     if form.resize == "crop":
@@ -51,6 +54,6 @@ def _fit(n: Nodes, pixels: str, batch: int, frame: Size, form: InputFormat) -> s
     return n("Add", n("Pad", n("Sub", pixels, form.fill), n.integers(borders)), form.fill)
 
 
-def _rounded(n: Nodes, pixels: str) -> str:
+def _rounded(n: Nodes, pixels: str, offset: float = 0.5) -> str:
     """To whole grey levels, as OpenCV leaves them."""
-    return n("Floor", n("Add", pixels, 0.5))
+    return n("Floor", n("Add", pixels, offset))
