@@ -40,6 +40,10 @@ def pin_precisions(adapter: Adapter, network: Any, spec: Dict[str, Any]) -> List
                 precision == "int8" and layer.get_output(index).name in read_in_fp32
             ):
                 layer.set_output_type(index, trt.float32)
+        # Or else TensorRT wants an NMS plugin's count as a float too, and gives up the whole pin.
+        for index, tensor in enumerate(_outputs(layer)):
+            if layer.type == trt.LayerType.PLUGIN_V2 and tensor.dtype == trt.int32:
+                layer.set_output_type(index, trt.int32)
     return pins
 
 

@@ -6,7 +6,7 @@ from typing import List, Mapping, NamedTuple, Optional, Sequence, Tuple
 from orchestrate_runtime.arrays import Array, Tensors, np
 from orchestrate_runtime.detections import Detections
 from orchestrate_runtime.errors import EngineError
-from orchestrate_runtime.frames import WidthHeight
+from orchestrate_runtime.frames import InputFormat, WidthHeight
 from orchestrate_runtime.nms import nms, oriented_nms
 
 DEFAULT_THRESHOLD, DEFAULT_IOU, DEFAULT_LIMIT = 0.25, 0.7, 300
@@ -82,6 +82,19 @@ class Decoder:
         """What an application would report, best first: a threshold, then NMS up to `limit`."""
         found = self.decode(outputs, size, max(threshold, _LOWEST_SCORE)).best_first()
         return found if self.includes_nms else self.suppress(found, iou, limit)
+
+    def detect_in_frame(
+        self,
+        outputs: Tensors,
+        form: InputFormat,
+        frame: WidthHeight,
+        threshold: float,
+        iou: float,
+        limit: int,
+    ) -> Detections:
+        """`detect`, in the pixels of a frame that became an input of that format."""
+        found = self.detect(outputs, form.size, threshold, iou, limit)
+        return found.in_frame(form.placement(frame), frame)
 
     def suppress(self, found: Detections, iou: float, limit: int) -> Detections:
         return (oriented_nms if self.task.kind == "angle" else nms)(found, iou, limit)

@@ -115,11 +115,11 @@ class Detections:
     def in_frame(self, placement: Fractions, frame: WidthHeight) -> "Detections":
         """Boxes and keypoints are clipped to the frame. Corners are not, so they keep their shape.
 
-        `placement` is where the frame lies in the input. The result shares no memory with this.
+        `placement` is where the frame lies, in the places' units. The result shares no memory.
         """
-        scale, shift, limit = _to_pixels(placement, frame)
+        scale, shift, zero, limit = _to_pixels(placement, frame)
         # Unlike `clip`, these turn NaN into a number, and take a tenth of the time.
-        boxes = np.fmin(np.fmax(self.boxes * scale + shift, 0), limit)
+        boxes = np.fmin(np.fmax(self.boxes * scale + shift, zero), limit)
         moved = Detections(boxes, self.scores.copy(), self.classes.copy())
         moved.names = self.names
         if self.keypoints is not None:
@@ -139,11 +139,10 @@ def name_of(kind: int, names: Sequence[str]) -> str:
 
 
 @lru_cache(maxsize=16)
-def _to_pixels(placement: Fractions, frame: WidthHeight) -> Tuple[Array, Array, Array]:
-    """The factor, the offset and the limit of each side of a box."""
-    limit = np.array(frame * 2, float)
-    scale = limit / (placement[2:] * 2)
-    return scale, -scale * (placement[:2] * 2), limit
+def _to_pixels(placement: Fractions, frame: WidthHeight) -> Sequence[Array]:
+    """The factor, the offset and both limits of each side of a box. Mixed types would be slow."""
+    scale = np.divide(frame * 2, placement[2:] * 2)
+    return list(np.array([scale, -scale * (placement[:2] * 2), (0,) * 4, frame * 2], np.float32))
 
 
 def _mask(logits: Array, box: Array, covered: Box) -> Mask:

@@ -109,6 +109,32 @@ class InputFormat(NamedTuple):
         return out
 
 
+class Preprocessor:
+    """Writes frames into an engine's input, through arrays that it keeps."""
+
+    def __init__(self, form: InputFormat) -> None:
+        self._form = form
+        self._resized = np.empty((form.height, form.width, 3), np.uint8)
+        self._planes = np.empty((3, form.height, form.width), np.uint8)
+        self._as_bgr = list(self._planes[:: -1 if form.color == "rgb" else 1])
+        self._is_planar = form.axes == "nchw" and form.channels == 3
+        self._is_as_given = (form.axes, form.color, form.channels) == ("nhwc", "bgr", 3) and (
+            (form.mean, form.scale) == (0, 1)
+        )
+
+    def write(self, frame: Array, out: Array) -> None:
+        form, cv2 = self._form, _opencv()
+        if self._is_as_given and out.dtype == np.uint8:
+            form.fit(frame, out)
+            return
+        pixels = form.fit(frame, self._resized if frame.ndim == 3 else None)
+        if cv2 and self._is_planar:  # With numpy, the transposition takes four times as long.
+            cv2.split(pixels, self._as_bgr)
+            form.normalise(self._planes, out)
+        else:
+            form.normalise(form.arrange(pixels), out)
+
+
 @lru_cache(maxsize=None)
 def _opencv() -> Any:
     try:

@@ -6,7 +6,7 @@ from typing import Dict, List, Optional, Sequence, Tuple, Type
 from orchestrate_runtime.arrays import Array, Tensors, np
 from orchestrate_runtime.decoding import Decoder, Shapes, Task, scored_keypoints, softmax
 from orchestrate_runtime.detections import WHOLE, Box, Detections
-from orchestrate_runtime.frames import WidthHeight
+from orchestrate_runtime.frames import InputFormat, WidthHeight
 
 CLASSIFIER = "classes"
 COCO_KEYPOINTS = (17, 3)
@@ -104,28 +104,39 @@ class EngineDetections(Decoder):
     def select(self, shapes: Shapes) -> List[str]:
         return list(shapes) if "num_dets" in shapes else []
 
-    def detect(
-        self, outputs: Tensors, size: WidthHeight, threshold: float, iou: float, limit: int
+    def detect_in_frame(
+        self,
+        outputs: Tensors,
+        form: InputFormat,
+        frame: WidthHeight,
+        threshold: float,
+        iou: float,
+        limit: int,
     ) -> Detections:
-        found = self.decode(outputs, size)
-        if len(found) > limit or (len(found) and found.scores[-1] < threshold):
-            return found.select(found.scores >= threshold).select(slice(limit))
-        return found
+        """From pixels straight to pixels. Here each of numpy's calls shows in a frame's time."""
+        found = self._in_pixels(outputs, form.size).in_frame(form.region(frame), frame)
+        return found.select(found.scores >= threshold) if threshold else found
 
     def decode(
         self, outputs: Tensors, size: WidthHeight, threshold: Optional[float] = None
     ) -> Detections:
+        found = self._in_pixels(outputs, size).in_frame((0, 0, *size), (1, 1))
+        return found if threshold is None else found.select(found.scores >= threshold)
+
+    def _in_pixels(self, outputs: Tensors, size: WidthHeight) -> Detections:
         used = slice(max(int(outputs["num_dets"].item()), 0))
-        boxes = outputs["det_boxes"][used] / np.array((*size, *size), float)
-        found = Detections(boxes, outputs["det_scores"][used], outputs["det_classes"][used])
+        found = Detections(
+            outputs["det_boxes"][used], outputs["det_scores"][used], outputs["det_classes"][used]
+        )
         if "det_keypoints" in outputs:
-            found.keypoints = scored_keypoints(outputs["det_keypoints"][used], size)
+            found.keypoints = scored_keypoints(outputs["det_keypoints"][used], (1, 1))
         if "det_corners" in outputs:
-            found.corners = outputs["det_corners"][used] / size
+            found.corners = outputs["det_corners"][used]
         if "det_coefficients" in outputs:
             found.coefficients = outputs["det_coefficients"][used]
-            found.prototypes, found.prototype_box = outputs["prototypes"], self._prototype_box
-        return found if threshold is None else found.select(found.scores >= threshold)
+            found.prototypes = outputs["prototypes"]
+            found.prototype_box = tuple(np.multiply(self._prototype_box, size * 2).tolist())
+        return found
 
 
 LAYOUTS: Dict[str, Tuple[Type[Decoder], Optional[str]]] = {

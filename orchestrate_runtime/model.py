@@ -91,13 +91,12 @@ class Model:
 
     @property
     def frame_buffer(self) -> Optional[Array]:
-        """Pinned memory that an engine with `--frame` reads. A frame put there needs no copy.
+        """The pinned memory that an end-to-end engine reads. A frame put there needs no copy.
 
-        Other engines have none.
+        Other engines have none, nor have those from before TensorRT 8.5.
         """
         pipeline = self._current()
-        built = pipeline.manifest.end_to_end
-        if not (built and built["frame"]):
+        if not pipeline.manifest.end_to_end:
             return None
         buffer: Array = pipeline.inputs(pipeline.engine.slot, 1)[0]
         return buffer if buffer.dtype == np.uint8 else None

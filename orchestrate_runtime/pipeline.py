@@ -6,7 +6,7 @@ from typing import Any, List, Optional, Sequence, Tuple
 from orchestrate_runtime.arrays import Array, Tensors, item_of, np
 from orchestrate_runtime.decoding import DEFAULT_IOU, DEFAULT_LIMIT, DEFAULT_THRESHOLD
 from orchestrate_runtime.errors import EngineError, FrameError
-from orchestrate_runtime.frames import InputFormat
+from orchestrate_runtime.frames import InputFormat, Preprocessor
 from orchestrate_runtime.layouts import class_scores, probabilities
 from orchestrate_runtime.loading import load_engine
 from orchestrate_runtime.manifest import EngineManifest
@@ -27,7 +27,8 @@ class Pipeline:
             raise EngineError(f"{path}.json is not a whole manifest. Build it again.") from None
         self.close = weakref.finalize(self, self.engine.close)
         self._shapes = {n: self.manifest.shapes(n) for n in range(1, self.manifest.max_batch + 1)}
-        self._scratch: Optional[Array] = None
+        if self.manifest.format:
+            self._preprocessor = Preprocessor(self.manifest.format)
         # The largest batch comes first, so that no later one needs more memory.
         for batch in (self.manifest.max_batch, *[1] * _WARM_UP_RUNS):
             self.inputs(self.engine.slot, batch)
@@ -44,13 +45,7 @@ class Pipeline:
         form, images = self._format, self.inputs(slot, len(frames))
         for index, frame in enumerate(frames):
             self._check(frame, form)
-            if self.manifest.end_to_end and images.dtype == np.uint8:
-                form.fit(frame, images[index])
-            else:
-                shape = (form.height, form.width, *frame.shape[2:])
-                if self._scratch is None or self._scratch.shape != shape:
-                    self._scratch = np.empty(shape, np.uint8)
-                form.normalise(form.arrange(form.fit(frame, self._scratch)), images[index])
+            self._preprocessor.write(frame, images[index])
         self.engine.start(slot, overlap)
 
     def finish(self, frames: Sequence[Array], slot: Slot) -> List[Any]:
@@ -70,9 +65,10 @@ class Pipeline:
     def _read(self, outputs: Tensors, frame: Array) -> Any:
         manifest, form = self.manifest, self._format
         if manifest.decoder:
-            found = manifest.decoder.detect(outputs, form.size, *self._filter)
-            found.names, size = manifest.names, (frame.shape[1], frame.shape[0])
-            return found.in_frame(form.placement(size), size)
+            size = frame.shape[1], frame.shape[0]
+            found = manifest.decoder.detect_in_frame(outputs, form, size, *self._filter)
+            found.names = manifest.names
+            return found
         if manifest.is_classifier:
             for name in class_scores({name: tensor.shape for name, tensor in outputs.items()}):
                 return probabilities(outputs[name])

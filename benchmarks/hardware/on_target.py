@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from ctypes import byref, c_size_t
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,17 +32,18 @@ def frame_to_boxes(frame, threshold, iou, peer):
     plain = Model(engine("plain"), threshold=threshold, iou=iou)
     resized, framed = Model(engine("resized")), Model(engine("framed"))
     size = resized._pipeline.manifest.format.size
-    small, buffer = [resize(each, size) for each in frames], framed.frame_buffer
+    small = resize(frame, size)
     ways = {"plain": plain, "end_to_end": resized, "with_frame": framed}
     found = {name: len(model(frame)) for name, model in ways.items()}
     calls = {name: timed(model, frames) for name, model in ways.items()}
-    calls["end_to_end_with_no_resize"] = timed(resized, small)
-    calls["resize_alone"] = timed(lambda each: resize(each, size, small[0]), frames)
-    if buffer is not None:
-        calls["with_frame_in_its_buffer"] = timed(framed, [buffer] * COPIES)
+    calls["resize_alone"] = timed(lambda each: resize(each, size, small), frames)
     for name, model in ways.items():
         calls[name + "_streamed"] = streamed(model, frames)
-        calls[name + "_gpu"] = on_the_gpu(model._pipeline.engine)
+        if model.frame_buffer is not None:  # It holds the frame already.
+            calls[name + "_from_its_buffer"] = timed(model, [model.frame_buffer] * COPIES)
+        loaded = model._pipeline.engine
+        calls[name + "_gpu"] = on_the_gpu(loaded, loaded.launch)
+        calls[name + "_gpu_and_copies"] = on_the_gpu(loaded, partial(loaded.start, loaded.slot))
     if peer:
         detect = peer_detector(peer, threshold)
         found["tensorrt_demos"] = len(detect(frame)[0])
@@ -77,9 +79,9 @@ def streamed(model, frames):
     return one_round
 
 
-def on_the_gpu(loaded):
+def on_the_gpu(loaded, run):
     with loaded.gpu:
-        timer = gpu_timer(loaded, loaded.launch)
+        timer = gpu_timer(loaded, run)
 
     def one_round():
         with loaded.gpu:

@@ -136,7 +136,10 @@ def frame_to_boxes(bench: Bench, family: str) -> Figures:
     settings = {"threshold": threshold, "iou": PEER_IOU, "peer": bench.peer}
     figures = bench.on_target("frame_to_boxes", engines, frame, **settings)
     ms = figures["ms"]
-    figures["own_overhead"] = round(ms["end_to_end_with_no_resize"] / ms["end_to_end_gpu"] - 1, 3)
+    if call := ms.get("end_to_end_from_its_buffer"):
+        gpu, with_copies = ms["end_to_end_gpu"], ms["end_to_end_gpu_and_copies"]
+        figures["overhead"] = round((call - gpu) / gpu, 3)
+        figures["overhead_without_copies"] = round((call - with_copies) / gpu, 3)
     if bench.peer:
         speed_ups = {name: round(ms["tensorrt_demos"] / ms[name], 2) for name in ms}
         figures["speed_up"] = {name: speed_ups[name] for name in figures["detections"]}

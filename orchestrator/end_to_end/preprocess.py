@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto
 
-from orchestrate_runtime.frames import GREY_WEIGHTS, InputFormat
+from orchestrate_runtime.frames import GREY_WEIGHTS, InputFormat, Region
 from orchestrator.end_to_end.nodes import Nodes
 from orchestrator.graph.graph import TensorSpec
 from orchestrator.options import Size
@@ -17,9 +17,13 @@ def preprocess(n: Nodes, source: TensorSpec, frame: Size | None, form: InputForm
     pixels = source.name
     if source.dtype == "uint8":
         pixels = n("Cast", pixels, to=TensorProto.FLOAT)
+    region = form.region(frame) if frame else Region(0, 0, *form.size)
+    # The resize comes first, so that only the Cast reads and writes a whole frame.
+    if frame and (region.width, region.height) != frame:
+        pixels = _resize(n, pixels, source.shape[0] or 0, frame, Size(*region[2:]))
     pixels = n("Transpose", pixels, perm=[0, 3, 1, 2])
-    if frame:
-        pixels = _fit(n, pixels, source.shape[0] or 0, frame, form)
+    if (region.width, region.height) != form.size:
+        pixels = _pad_or_crop(n, pixels, region, form)
     if form.channels == 1:
         weighted = n("Mul", pixels, np.reshape(GREY_WEIGHTS, (1, 3, 1, 1)))
         pixels = _rounded(n, n.reduce("ReduceSum", weighted, axis=1))
@@ -33,19 +37,26 @@ def preprocess(n: Nodes, source: TensorSpec, frame: Size | None, form: InputForm
     return n("Transpose", pixels, perm=[0, 2, 3, 1]) if form.axes == "nhwc" else pixels
 
 
-def _fit(n: Nodes, pixels: str, batch: int, frame: Size, form: InputFormat) -> str:
-    left, top, width, height = form.region(frame)
-    if (width, height) != frame:
-        unused = "" if n.builder.opset >= 13 else n.builder.constant(n.name("constant"), [])
-        resized = n(
-            "Resize",
-            *(pixels, unused, unused, n.integers([batch, 3, height, width])),
-            mode="linear",
-            coordinate_transformation_mode="half_pixel",
+def _resize(n: Nodes, pixels: str, batch: int, frame: Size, size: Size) -> str:
+    """Down, then across, since a bilinear Resize acts on the last two axes."""
+    unused = "" if n.builder.opset >= 13 else n.builder.constant(n.name("constant"), [])
+    steps = (
+        ((batch, 1, frame.height, 3 * frame.width), size.height),
+        ((batch, size.height, frame.width, 3), size.width),
+    )
+    for shape, length in steps:
+        inputs = (
+            n.reshape(pixels, *shape),
+            unused,
+            unused,
+            n.integers([*shape[:2], length, shape[3]]),
         )
-        pixels = _rounded(n, resized, _RESIZE_ROUNDING)
-    if (width, height) == form.size:
-        return pixels
+        pixels = n("Resize", *inputs, mode="linear", coordinate_transformation_mode="half_pixel")
+    return _rounded(n, pixels, _RESIZE_ROUNDING)
+
+
+def _pad_or_crop(n: Nodes, pixels: str, region: Region, form: InputFormat) -> str:
+    left, top, width, height = region
     if form.resize == "crop":
         rows = n.slice(pixels, -top, form.height - top, axis=2)
         return n.slice(rows, -left, form.width - left, axis=3)

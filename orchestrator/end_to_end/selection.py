@@ -15,6 +15,8 @@ from orchestrator.options import Options
 MAX_ORIENTED_CANDIDATES = 1000  # Each is compared with every other.
 _CANDIDATES_PER_CLASS = 1024  # For BatchedNMSDynamic_TRT.
 _SMALLEST_DETERMINANT = 1e-4
+_PLUGIN_UNIT = 1024
+"""In pixels. A pin is only a preference, and in FP16 an area of 256 x 256 pixels overflows."""
 
 
 def select(
@@ -45,7 +47,7 @@ def _efficient_nms(
 ) -> tuple[str, Candidates]:
     number, boxes, scores, kinds = n.builder.plugin(
         "EfficientNMS_TRT",
-        [found.boxes, _by_class(n, found, classes)],
+        [n("Mul", found.boxes, 1 / _PLUGIN_UNIT), _by_class(n, found, classes)],
         {
             n.name("EfficientNMS"): ([found.batch, 1], np.int32),
             n.name("boxes"): ([found.batch, count, 4], np.float32),
@@ -60,15 +62,16 @@ def _efficient_nms(
         score_activation=0,
         box_coding=0,
     )
-    return number, Candidates(found.batch, count, boxes, scores, kinds)
+    return number, Candidates(found.batch, count, n("Mul", boxes, _PLUGIN_UNIT), scores, kinds)
 
 
 def _batched_nms(
     n: Nodes, found: Candidates, classes: int, count: int, options: Options
 ) -> Candidates:
+    boxes = n("Mul", found.boxes, 1 / _PLUGIN_UNIT)
     _, boxes, scores, kinds = n.builder.plugin(
         "BatchedNMSDynamic_TRT",
-        [n.reshape(found.boxes, found.batch, found.rows, 1, 4), _by_class(n, found, classes)],
+        [n.reshape(boxes, found.batch, found.rows, 1, 4), _by_class(n, found, classes)],
         {
             n.name("BatchedNMS"): ([found.batch, 1], np.int32),
             n.name("boxes"): ([found.batch, count, 4], np.float32),
@@ -88,6 +91,7 @@ def _batched_nms(
         scoreBits=16,
         caffeSemantics=1,
     )
+    boxes = n("Mul", boxes, _PLUGIN_UNIT)
     return _as_columns(n, Candidates(found.batch, count, boxes, scores, kinds))
 
 

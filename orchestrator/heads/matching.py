@@ -125,12 +125,12 @@ def match_final_detections(
         failure = f"it gives {surplus} detections more than the reference's {in_reference}"
     elif _are_misplaced(ious, precision, limit):
         failure = f"matching boxes overlap by a median IoU of only {np.median(ious):.3g}"
-    elif not in_reference:
+    elif not in_reference and not good:
         return Check.not_run("the reference detects nothing; give --samples images with objects")
     return Check.judged(
         failure,
         pictures=len(images),
-        detections=in_reference,
+        detections=max(in_reference, len(good)),
         unmatched=unmatched,
         score_error=max((match.score_gap for match in good), default=0.0),
         tolerance=tolerance,

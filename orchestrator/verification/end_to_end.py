@@ -73,6 +73,9 @@ class EndToEndVerifier(BaseVerifier):
         used = np.arange(scores.shape[1]) < counts
         if counts.min() < 0 or counts.max() > scores.shape[1] or scores[~used].any():
             return "num_dets is not the number of rows that are used"
+        boxes, size = outputs["det_boxes"], self._engine.size
+        if (boxes < 0).any() or (boxes > (*size, *size)).any():
+            return "det_boxes reaches outside the input"
         if (scores[used] < self._engine.options.score_threshold - _THRESHOLD_ROUNDING).any():
             return "det_scores has a score under the threshold"
         return "det_scores is not sorted" if (np.diff(scores) > 0).any() else None

@@ -15,6 +15,7 @@ from tests.support.caffe_ssd import write_ssd
 from tests.support.darknet import write_model, write_region
 from tests.support.modnet import write_modnet
 from tests.support.onnx_models import write_classifier
+from tests.support.shapes import SHAPES_CFG
 from tests.support.ssd import TRAINED
 
 RELEASES = {
@@ -71,6 +72,10 @@ def onnx(folder):
     return write_classifier(folder / "classifier.onnx", "1,3,8,8")
 
 
+def shapes(folder):
+    return SHAPES_CFG
+
+
 def ssd(folder):
     return TRAINED
 
@@ -78,6 +83,7 @@ def ssd(folder):
 PAIRINGS = [
     Pairing("DarkNet YOLO", "`--decode graph`", write_model, {"decode": "graph"}, True),
     Pairing("DarkNet YOLO", "`--decode plugin`", write_model, {"decode": "plugin"}, True),
+    Pairing("DarkNet YOLO", "`--end-to-end`", shapes, {"end_to_end": True}, True),
     Pairing("DarkNet YOLOv2", "`--decode graph`", write_region, {}, True),
     Pairing("Any ONNX", "", onnx, {}, True),
     Pairing("Caffe", "`--route native`", caffe, {"route": "native"}, True),

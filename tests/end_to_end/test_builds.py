@@ -51,6 +51,7 @@ def test_each_version_has_its_own_nms_and_input(tmp_path, samples, version, layo
     frame = manifest.engine.tensors[0]
     assert (manifest.end_to_end.nms, frame.dtype, frame.shape) == (nms, dtype, (1, 150, 200, 3))
     assert any("no uint8 input" in text for text in manifest.warnings) == (dtype != "uint8")
+    assert not any("obeys" in text for text in manifest.warnings)
     assert manifest.checks["latency"].figures["cuda_graph"] == (nms != "NonMaxSuppression")
 
 

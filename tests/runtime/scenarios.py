@@ -29,6 +29,7 @@ def assert_expected(results, numbers=None):
     assert len(results) == len(numbers)
     for found, number in zip(results, numbers):
         wanted = EXPECTED[number]["detections"]
+        found = [each for each in found if not each.mask or each.mask.area]  # As `run` does.
         assert len(found) == len(wanted) > 0, (found, wanted)
         for theirs in wanted:
             ours = min(found, key=lambda each: np.abs(each.box - theirs["box"]).max())
@@ -55,9 +56,9 @@ def switch(release):
     return os.path.join("current", os.path.basename(release))
 
 
-def detect(engine):
+def detect(engine, threshold=None):
     """Every way to run frames gives the same, and none allocates after the first."""
-    with Model(engine) as model:
+    with Model(engine, threshold=threshold and float(threshold)) as model:
         allocations = driver().double_allocations()
         kept = [model(frame) for frame in FRAMES]
         assert_expected(model.batch(FRAMES))

@@ -41,11 +41,11 @@ def test_it_gives_detections_in_the_frames_pixels(application, version, options,
 
 
 @pytest.mark.parametrize("options", [{}, FRAMED], ids=["plain", "end-to-end"])
-@pytest.mark.parametrize("layout", ["pose", "oriented", "detr_decoded"])
+@pytest.mark.parametrize("layout", ["segment", "pose", "oriented", "detr_decoded"])
 def test_other_layouts_with_opencv(application, tmp_path, layout, options):
     app, source = application(), write_detector(tmp_path / "net.onnx", layout)
-    app.expect(source)
-    assert app.play("detect", app.build("out", source, **options), opencv=True)
+    app.expect(source, threshold=0.58)  # One weaker box is a tie between two classes.
+    assert app.play("detect", app.build("out", source, **options), 0.58, opencv=True)
 
 
 def test_a_dynamic_batch_and_a_classifier(application, tmp_path):

@@ -48,4 +48,4 @@ def test_a_dynamic_engine_of_tensorrt_7_has_times_but_no_precisions(board):
     (built,) = orchestrator.build(model, "gate", shape="x=1x3x16x16:2x3x32x32:4x3x64x64")
     result = orchestrator.profile(built.manifest.key[:8])
     assert {(layer.precision, layer.device) for layer in result.layers} == {(None, "GPU")}
-    assert result.notes[0].startswith("Precisions are unknown")
+    assert any(note.startswith("Precisions are unknown") for note in result.notes)

@@ -5,7 +5,7 @@ import time
 from . import _plugins, _settings
 from ._calibration import calibrate
 from ._config import IBuilderConfig, IOptimizationProfile, Options, identity
-from ._enums import DataType
+from ._enums import DataType, LayerType
 from ._logger import Voice
 from ._network import INetworkDefinition
 from ._placement import inspect, place_on_dla
@@ -154,8 +154,15 @@ class _Build:
             floats = [any(t.dtype in FLOATS for t in side) for side in (inputs or outputs, outputs)]
             if self.held(layer) and (not all(floats) or outputs[0]._holds_shape):
                 raise Refusal(f"{layer.name}: cannot use precision Float with type Int32")
-            if any(outputs[index].dtype not in FLOATS for index in layer._output_types):
+            asked = [(outputs[index].dtype, kind) for index, kind in layer._output_types.items()]
+            if any(found not in (*FLOATS, kind) for found, kind in asked):
                 raise Refusal(f"{layer.name}: cannot change the type of an integer output")
+            # As 8.5.2.2 does, for a plugin that has integer outputs too.
+            is_loose = len(layer._output_types) < len(outputs)
+            if self.held(layer) and layer.type == LayerType.PLUGIN_V2 and is_loose:
+                self.voice.warning(
+                    f"No implementation of layer {layer.name} obeys the constraints."
+                )
         if self.on_dla and not 0 <= self.facts["dla_core"] < dla_cores():
             raise Refusal("Default device is DLA, but that DLA core is not available.")
         if self.on_dla and not flags & {"FP16", "INT8"} and not within("11"):

@@ -17,6 +17,7 @@ __all__ = [
     "float16",
     "float32",
     "int8",
+    "int32",
 ]
 
 
@@ -34,7 +35,7 @@ def define(name, **members):
 DataType = define(
     "DataType", FLOAT=0, HALF=1, INT8=2, INT32=3, BOOL=(4, "7"), UINT8=(5, "8.5"), INT64=(8, "10")
 )
-float32, float16, int8 = DataType.FLOAT, DataType.HALF, DataType.INT8
+float32, float16, int8, int32 = DataType.FLOAT, DataType.HALF, DataType.INT8, DataType.INT32
 
 LayerType = define(
     "LayerType",

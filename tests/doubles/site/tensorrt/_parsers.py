@@ -69,6 +69,7 @@ def _fill(network, graph, parser):
         outputs = [tensor(name, bool(holds_shape)) for name in node.output]
         tensors.update(zip(node.output, outputs))
         kind = LayerType.CONVOLUTION if operator == "Conv" else LayerType.ELEMENTWISE
+        kind = LayerType.PLUGIN_V2 if operator.endswith("_TRT") else kind
         attributes = {each.name: get_attribute_value(each) for each in node.attribute}
         name = node.name or f"node_of_{node.output[0]}"
         network._layers.append(ILayer(name, kind, inputs, outputs, operator, attributes))
