@@ -50,7 +50,13 @@ def _build(adapter: Adapter, spec: Dict[str, Any], gpu: Optional[Gpu], report: R
 def _try_engine(adapter: Adapter, path: Path, spec: Dict[str, Any], report: Report) -> None:
     with report.stage("loading"):
         dla = spec.get("dla")
-        engine = Engine(adapter.trt, adapter.logger, path.read_bytes(), dla and dla["core"])
+        engine = Engine(
+            adapter.trt,
+            adapter.logger,
+            path.read_bytes(),
+            dla and dla["core"],
+            has_plugin_libraries=bool(spec.get("plugins") or spec.get("libraries")),
+        )
         report.result.update(
             loaded=True,
             tensors=[describe(tensor) for tensor in engine.tensors],

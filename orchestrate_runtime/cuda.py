@@ -51,6 +51,7 @@ _SIGNATURES: Dict[str, List[Any]] = {
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _EVENT_DISABLE_TIMING = 2
 _CAPTURE_THREAD_LOCAL = 1
+_NON_BLOCKING = 1
 
 
 class Gpu:
@@ -174,10 +175,10 @@ class CudaGraph:
 class CudaStream:
     """Work that the GPU does in order. Only `synchronize` waits for it."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, blocking: bool = True) -> None:
+        """A blocking stream keeps in step with the default stream, which a plugin may use."""
         self._gpu = gpu
-        # With no flags, it keeps in step with a plugin that uses the default stream.
-        self.handle: int = gpu.get(c_void_p, "cuStreamCreate", 0)
+        self.handle: int = gpu.get(c_void_p, "cuStreamCreate", 0 if blocking else _NON_BLOCKING)
         gpu.free_with(self, "cuStreamDestroy_v2", self.handle)
 
     def upload(self, device: int, host: int, size: int) -> None:
@@ -201,7 +202,7 @@ class CudaStream:
     def synchronize(self) -> None:
         self._gpu.call("cuStreamSynchronize", self.handle)
 
-    def capture(self, enqueue: Callable[[], bool]) -> Optional[CudaGraph]:
+    def capture(self, enqueue: Callable[[int], bool]) -> Optional[CudaGraph]:
         """Record what `enqueue` would run. None if it cannot be, as when it waits for a result."""
         gpu, recording = self._gpu, c_void_p()
         if not gpu.has("cuStreamBeginCapture_v2"):
@@ -209,7 +210,7 @@ class CudaStream:
         try:
             gpu.call("cuStreamBeginCapture_v2", self.handle, _CAPTURE_THREAD_LOCAL)
             try:
-                is_whole = enqueue()
+                is_whole = enqueue(self.handle)
             finally:
                 gpu.call("cuStreamEndCapture", self.handle, byref(recording))
             return CudaGraph(gpu, recording.value) if is_whole and recording.value else None

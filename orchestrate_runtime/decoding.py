@@ -7,7 +7,7 @@ from orchestrate_runtime.arrays import Array, Tensors, np
 from orchestrate_runtime.detections import Detections
 from orchestrate_runtime.errors import EngineError
 from orchestrate_runtime.frames import InputFormat, WidthHeight
-from orchestrate_runtime.nms import nms, oriented_nms
+from orchestrate_runtime.nms import nms, oriented_nms, overlaps, probiou
 
 DEFAULT_THRESHOLD, DEFAULT_IOU, DEFAULT_LIMIT = 0.25, 0.7, 300
 YOLOX_STRIDES = (8, 16, 32, 64)
@@ -95,6 +95,11 @@ class Decoder:
         """`detect`, in the pixels of a frame that became an input of that format."""
         found = self.detect(outputs, form.size, threshold, iou, limit)
         return found.in_frame(form.placement(frame), frame)
+
+    def overlaps(self, first: Detections, second: Detections) -> Array:
+        """What NMS compares with its threshold, for each of `first` with each of `second`."""
+        is_oriented = self.task.kind == "angle"
+        return probiou(first, second) if is_oriented else overlaps(first.boxes, second.boxes)
 
     def suppress(self, found: Detections, iou: float, limit: int) -> Detections:
         return (oriented_nms if self.task.kind == "angle" else nms)(found, iou, limit)

@@ -80,6 +80,9 @@ class Detections:
             name, mask = name_of(kind, self.names), masks[row] if masks else None
             yield Detected(kind, name, score, self.boxes[row], keypoints, corners, mask)
 
+    def __getitem__(self, row: int) -> Detected:
+        return next(iter(self.select(np.array([range(len(self))[row]]))))
+
     def __repr__(self) -> str:
         rows = zip(self.classes.tolist(), self.scores.tolist(), self.boxes.tolist())
         texts = [

@@ -7,7 +7,7 @@ outputs = engine.infer({"input": images})
 from contextlib import suppress
 from typing import Any, Dict, List, Mapping, Optional
 
-from orchestrate_runtime.arrays import Shape, Tensors
+from orchestrate_runtime.arrays import Shape, Tensors, np
 from orchestrate_runtime.cuda import Buffer, CudaGraph, CudaStream, open_gpu
 from orchestrate_runtime.errors import EngineError
 from orchestrate_runtime.execution import Binding, is_dynamic, start_execution
@@ -27,9 +27,11 @@ class Engine:
         plan: bytes,
         dla_core: Optional[int] = None,
         cuda_graph: bool = True,
+        has_plugin_libraries: bool = False,
     ) -> None:
         self.gpu = gpu = open_gpu()
         self._trt, self._plan_bytes = trt, len(plan)
+        self._has_plugin_libraries = has_plugin_libraries
         product = "TensorRT-RTX" if trt.__name__.endswith("_rtx") else "TensorRT"
         self._title = f"{product} {trt.__version__}"
         with gpu:
@@ -106,6 +108,10 @@ class Engine:
         """Prepare the slot for these inputs, and copy them into it."""
         shapes = {name: array.shape for name, array in feed.items()}
         for name, array in self.prepare(slot, shapes).items():
+            if not np.can_cast(feed[name].dtype, array.dtype, "same_kind"):
+                raise EngineError(
+                    f"The engine takes {name} as {array.dtype}, not {feed[name].dtype}."
+                )
             array[...] = feed[name]
 
     def prepare(self, slot: Slot, shapes: Mapping[str, Shape]) -> Tensors:
@@ -150,7 +156,10 @@ class Engine:
         # The first run with new shapes sets things up, which a graph must not repeat.
         if self._may_capture and self._has_run and not self._graph:
             self.stream.synchronize()
-            self._graph = self.stream.capture(lambda: self.execution.enqueue(self.stream.handle))
+            # Recording on a blocking stream fails any work on the default stream. That would hit
+            # the program's other threads, but it is how a plugin that uses that stream is noticed.
+            recorder = CudaStream(self.gpu, blocking=self._has_plugin_libraries)
+            self._graph = recorder.capture(self.execution.enqueue)
             self._may_capture = self._graph is not None
         if self._graph:
             self.stream.launch(self._graph)

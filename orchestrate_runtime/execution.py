@@ -103,8 +103,8 @@ class ImplicitBatchExecution(IndexedExecution):
         self._batch = 1
 
     def accept(self, tensor: Binding, shape: Shape) -> bool:
-        # The old parsers pad shapes with ones, so only the sizes can be compared.
-        if not shape or np.prod(shape[1:]) != np.prod(tensor.shape):
+        # The old parsers pad shapes with ones, so only the other lengths can be compared.
+        if not shape or [n for n in shape[1:] if n != 1] != [n for n in tensor.shape if n != 1]:
             return False
         self._batch = shape[0]
         return bool(1 <= self._batch <= self._max_batch)

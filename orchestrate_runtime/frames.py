@@ -109,7 +109,7 @@ class InputFormat(NamedTuple):
         return out
 
 
-class Preprocessor:
+class InputWriter:
     """Writes frames into an engine's input, through arrays that it keeps."""
 
     def __init__(self, form: InputFormat) -> None:

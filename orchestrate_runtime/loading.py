@@ -34,7 +34,7 @@ def load_engine(path: str, manifest: Dict[str, Any], cuda_graph: bool) -> Engine
     _register_stock_plugins(trt, logger)
     core = build.get("dla_core")
     try:
-        engine = Engine(trt, logger, plan, core, cuda_graph)
+        engine = Engine(trt, logger, plan, core, cuda_graph, bool(_libraries))
     except EngineError as error:
         raise EngineError(f"{path}: {error} TensorRT's own messages may say more.") from None
     if core and not engine.dla_core_selected:

@@ -3,10 +3,10 @@
 import logging
 import os
 import time
-from typing import Any, Iterable, Iterator, List, Optional, Sequence, Tuple, Union
+from typing import Any, Iterable, Iterator, List, Mapping, Optional, Tuple, Union
 
 from orchestrate_runtime.arrays import Array, Tensors, np
-from orchestrate_runtime.errors import EngineError
+from orchestrate_runtime.errors import EngineError, FrameError
 from orchestrate_runtime.memory import Slot
 from orchestrate_runtime.pipeline import Pipeline
 
@@ -54,9 +54,11 @@ class Model:
         pipeline.start(frames, pipeline.engine.slot)
         return pipeline.finish(frames, pipeline.engine.slot)[0]
 
-    def batch(self, frames: Sequence[Array]) -> List[Any]:
+    def batch(self, frames: Iterable[Array]) -> List[Any]:
         """A result for each frame. They run as many at a time as the engine was built for."""
-        pipeline, results = self._current(), []
+        buffer, pipeline, results = self.frame_buffer, self._pipeline, []
+        # Another frame would overwrite one that is in the engine's own buffer.
+        frames = [np.copy(each) if _overlaps(each, buffer) else each for each in frames]
         size = pipeline.manifest.max_batch
         for start in range(0, len(frames), size):
             pipeline.start(frames[start : start + size], pipeline.engine.slot)
@@ -74,7 +76,12 @@ class Model:
         try:
             for number, frame in enumerate(frames):
                 pipeline, slot = self._current(), slots[number % 2]
-                pipeline.start([frame], slot, overlap=True)
+                try:
+                    pipeline.start([frame], slot, overlap=True)
+                except FrameError:
+                    if waiting:  # The frame before it was sound.
+                        yield self._finish(*waiting.pop())
+                    raise
                 waiting.append((pipeline, frame, slot))
                 if len(waiting) == 2:
                     yield self._finish(*waiting.pop(0))
@@ -87,7 +94,12 @@ class Model:
 
     def infer(self, inputs: Tensors) -> Tensors:
         """Run the engine on whole tensors, by name, with no preprocessing and no decoding."""
-        return self._current().engine.infer(inputs)
+        pipeline = self._current()
+        if not isinstance(inputs, Mapping):
+            raise TypeError(
+                f"Give the inputs by name, as in {{{pipeline.manifest.input!r}: array}}."
+            )
+        return pipeline.engine.infer({name: np.asarray(each) for name, each in inputs.items()})
 
     @property
     def frame_buffer(self) -> Optional[Array]:
@@ -117,13 +129,16 @@ class Model:
     def reload(self) -> bool:
         """Load the engine that the path leads to now, if it is another. Returns whether it was.
 
-        The new one must load and run before the old one is freed, so a failure changes nothing.
+        The new one must load, run and take the last frame's size. A failure changes nothing.
         """
         self._require_open()
         found = self._look()
         if found == self._loaded:
             return False
-        self._pipeline, self._loaded = Pipeline(found[0], *self._settings), found
+        pipeline = Pipeline(found[0], *self._settings)
+        if self._pipeline.last_size:
+            pipeline.accept_size(self._pipeline.last_size)
+        self._pipeline, self._loaded = pipeline, found
         return True
 
     def close(self) -> None:
@@ -136,7 +151,7 @@ class Model:
             try:
                 if found != self._refused and self.reload():
                     _log.info("Now running %s.", self.path)
-            except EngineError as error:
+            except (EngineError, FrameError) as error:
                 self._refused = found
                 _log.error("Still running %s. %s", self.path, error)
             self._next_look = time.monotonic() + FOLLOW_SECONDS
@@ -157,8 +172,18 @@ class Model:
         """
         folder, name = os.path.split(self._link)
         path = os.path.join(os.path.realpath(folder), name)
+        if not os.path.exists(
+            path + ".json"
+        ):  # A link to an engine, whose manifest is beside that.
+            path = os.path.realpath(path)
         try:
             files = [os.stat(path), os.stat(path + ".json")]
         except OSError:
             return path, None
         return path, [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
+
+
+def _overlaps(frame: object, buffer: Optional[Array]) -> bool:
+    return (
+        buffer is not None and isinstance(frame, np.ndarray) and np.may_share_memory(frame, buffer)
+    )

@@ -6,7 +6,7 @@ from typing import Any, List, Optional, Sequence, Tuple
 from orchestrate_runtime.arrays import Array, Tensors, item_of, np
 from orchestrate_runtime.decoding import DEFAULT_IOU, DEFAULT_LIMIT, DEFAULT_THRESHOLD
 from orchestrate_runtime.errors import EngineError, FrameError
-from orchestrate_runtime.frames import InputFormat, Preprocessor
+from orchestrate_runtime.frames import InputFormat, InputWriter, WidthHeight
 from orchestrate_runtime.layouts import class_scores, probabilities
 from orchestrate_runtime.loading import load_engine
 from orchestrate_runtime.manifest import EngineManifest
@@ -20,6 +20,7 @@ class Pipeline:
         self, path: str, threshold: Optional[float], iou: Optional[float], cuda_graph: bool
     ) -> None:
         self.path, self.manifest = path, EngineManifest.read(path)
+        self.last_size: Optional[WidthHeight] = None
         self._filter = self._choose_filter(threshold, iou)
         try:
             self.engine = load_engine(path, self.manifest.values, cuda_graph)
@@ -28,7 +29,7 @@ class Pipeline:
         self.close = weakref.finalize(self, self.engine.close)
         self._shapes = {n: self.manifest.shapes(n) for n in range(1, self.manifest.max_batch + 1)}
         if self.manifest.format:
-            self._preprocessor = Preprocessor(self.manifest.format)
+            self._writer = InputWriter(self.manifest.format)
         # The largest batch comes first, so that no later one needs more memory.
         for batch in (self.manifest.max_batch, *[1] * _WARM_UP_RUNS):
             self.inputs(self.engine.slot, batch)
@@ -45,8 +46,19 @@ class Pipeline:
         form, images = self._format, self.inputs(slot, len(frames))
         for index, frame in enumerate(frames):
             self._check(frame, form)
-            self._preprocessor.write(frame, images[index])
+            self._writer.write(frame, images[index])
         self.engine.start(slot, overlap)
+
+    def accept_size(self, frame: WidthHeight) -> None:
+        """Raise unless the engine takes frames of that size."""
+        built, size = self.manifest.end_to_end, self._format.size
+        if built and built["frame"] and frame != size:
+            given = "{}x{}".format(*frame)
+            raise FrameError(
+                f"{self.path} takes frames of {size[0]}x{size[1]}, but this is {given}. "
+                f"Build it with --frame {given}, or with no --frame for any size."
+            )
+        self.last_size = frame
 
     def finish(self, frames: Sequence[Array], slot: Slot) -> List[Any]:
         batch = len(slot.inputs.tensors[self.manifest.input])
@@ -84,13 +96,7 @@ class Pipeline:
             found = f"{frame.dtype} of {' x '.join(map(str, frame.shape)) or 'one value'}"
             several = " For several frames, call `batch`." if frame.ndim == 4 else ""
             raise FrameError(f"A frame is {wanted}, but this is {found}.{several}")
-        built = self.manifest.end_to_end
-        if built and built["frame"] and frame.shape[:2] != (form.height, form.width):
-            size = f"{frame.shape[1]}x{frame.shape[0]}"
-            raise FrameError(
-                f"{self.path} takes frames of {form.width}x{form.height}, but this is {size}. "
-                f"Build it with --frame {size}, or with no --frame for any size."
-            )
+        self.accept_size((frame.shape[1], frame.shape[0]))
 
     def _choose_filter(
         self, threshold: Optional[float], iou: Optional[float]

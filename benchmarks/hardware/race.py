@@ -34,9 +34,13 @@ def main() -> None:
     with open_gpu(), ExitStack() as stack:
         timers = []
         for path in arguments.engines:
-            engine = stack.enter_context(Engine(adapter.trt, adapter.logger, path.read_bytes()))
+            engine = stack.enter_context(
+                Engine(adapter.trt, adapter.logger, path.read_bytes(), cuda_graph=False)
+            )
             random = np.random.RandomState(0)
-            feed = {t.name: random.rand(*t.shape) for t in engine.tensors if t.is_input}
+            feed = {
+                t.name: random.rand(*t.shape).astype(t.dtype) for t in engine.tensors if t.is_input
+            }
             performance(engine, feed)  # As a warm-up.
             timers.append(gpu_timer(engine, engine.enqueue))
         times = [

@@ -93,7 +93,7 @@ def discard(deployment: DeploymentFolder, number: str) -> None:
         for inner, _, names in os.walk(folder, topdown=False):
             for path in (os.path.join(inner, name) for name in names):
                 name = os.path.relpath(path, folder)
-                if name in ours or _BYTECODE.sub(r"/\1.py", name) in recorded:
+                if _BYTECODE.sub(r"/\1.py", name) in ours:
                     os.unlink(path)
             if inner == folder:  # Last, so that an interrupted deletion can be finished.
                 os.unlink(os.path.join(folder, RECORD))

@@ -30,6 +30,8 @@ from orchestrator.strategies.base import Strategy
 from orchestrator.values import Check
 from orchestrator.verification.verifier import BaseVerifier, gpu_checks_not_run
 
+_BUILD_FOR_IT = "Name a device of the engine's fingerprint, or build it again for this one."
+
 
 def reverify(
     manifest: Manifest, engine: Path, target: str | None, samples: Path | None, context: Context
@@ -117,7 +119,13 @@ def find_runner(manifest: Manifest, options: Options, name: str | None, context:
 def _builder(manifest: Manifest, options: Options, target: Target) -> Runner:
     keys = {"generation": manifest.build.generation, "image": options.image}
     chosen = validate(Options, keys, lambda key: f"In the manifest, {key}")
-    return _suitable_runner(manifest, target, choose_environment(target, chosen, "trt10"))
+    try:
+        environment = choose_environment(target, chosen, "trt10")
+    except Blocked as obstacle:
+        if "--generation" not in (obstacle.remedy or ""):
+            raise
+        raise Blocked(obstacle.cause, _BUILD_FOR_IT) from None  # The manifest chose it, not a flag.
+    return _suitable_runner(manifest, target, environment)
 
 
 def builder_or_why(manifest: Manifest, options: Options, target: Target) -> Runner | str:
@@ -135,7 +143,7 @@ def _suitable_runner(manifest: Manifest, target: Target, environment: Environmen
         changes = differences({"": wanted.model_dump()}, {"": found.model_dump()})
         raise Blocked(
             f"The engine was not built for {target.name}: {', '.join(changes)}.",
-            "Name a device of the engine's fingerprint, or build it again for this one.",
+            _BUILD_FOR_IT,
         )
     return runner_for(target, environment)
 

@@ -38,7 +38,7 @@ def run_images(
     check_options(model, options)
     plan = make_plan(model, options, target) if target else None
     if plan and plan.environment.has_gpu:
-        threshold = _engine_threshold(plan, threshold, iou)
+        _require_reachable(plan, threshold, iou)
         open_network = partial(_on_target, model_set, plan, context)
     else:
         if plan:
@@ -62,11 +62,11 @@ def run_images(
         raise KeyboardInterrupt(context.left_running()) from None
 
 
-def _engine_threshold(plan: Plan, threshold: float, iou: float) -> float:
+def _require_reachable(plan: Plan, threshold: float, iou: float) -> None:
     """An end-to-end engine has a threshold and an NMS of its own, which `run` cannot undo."""
     options = plan.options
     if not options.end_to_end:
-        return threshold
+        return
     if iou not in (DEFAULT_IOU, options.iou_threshold) and not plan.head.includes_nms:
         raise InputError(
             "An end-to-end engine does its own NMS.", f"Use --iou-threshold {iou:g}, not --iou."
@@ -74,9 +74,8 @@ def _engine_threshold(plan: Plan, threshold: float, iou: float) -> float:
     if threshold != DEFAULT_THRESHOLD and threshold < options.score_threshold:
         raise InputError(
             f"This end-to-end engine drops scores under {options.score_threshold:g}.",
-            "Lower --score-threshold, and leave out --threshold.",
+            "Lower --score-threshold too.",
         )
-    return 0 if threshold == DEFAULT_THRESHOLD else threshold
 
 
 def _on_target(model_set: ModelSet, plan: Plan, context: Context) -> Network:

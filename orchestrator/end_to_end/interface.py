@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from orchestrate_runtime.decoding import Decoder
-from orchestrate_runtime.detections import Box, Detections
+from orchestrate_runtime.detections import Box
 from orchestrate_runtime.frames import Fractions, InputFormat
 from orchestrator.arrays import Tensors, item_of
 from orchestrator.capabilities import TensorRTCapabilities
@@ -23,17 +22,11 @@ from orchestrator.graph.reference import Reference
 from orchestrator.graph.topology import Topology
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.heads.engine_detections import EngineDetectionsHead
+from orchestrator.heads.final_matching import HostDetections
 from orchestrator.options import Options, Preprocessing, Size
 
 _INPUT = "frame"
 _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero"}
-
-
-class HostDetections(NamedTuple):
-    """For one frame, in fractions of it."""
-
-    final: Detections
-    candidates: Detections
 
 
 @dataclass(frozen=True)
@@ -65,7 +58,7 @@ class EndToEnd:
 
     @property
     def decoder(self) -> Decoder:
-        return self._network_head.decoder
+        return self.network_head.decoder
 
     @cached_property
     def input(self) -> TensorSpec:
@@ -103,7 +96,7 @@ class EndToEnd:
 
     @cached_property
     def head(self) -> EngineDetectionsHead:
-        return EngineDetectionsHead(self._network_head, self.network_box)
+        return EngineDetectionsHead(self.network_head, self.network_box)
 
     @cached_property
     def sources(self) -> list[TensorSpec]:
@@ -176,15 +169,15 @@ class EndToEnd:
         fitted = map(form.fit, frames) if options.frame else frames
         pixels = normalise(np.stack(list(map(form.arrange, fitted))), network.preprocessing)
         outputs = self._reference({network.name: pixels.astype(network.dtype)} | network.constants)
-        head, limit = self._network_head, options.max_detections
+        head, limit = self.network_head, options.max_detections
         for index in range(len(frames)):
             own = item_of(outputs, index, len(frames))
             final = head.detect(
                 own, network.size, options.score_threshold, options.iou_threshold, limit
             )
             head.require_plausible(final)
-            both = final.select(slice(limit)), head.candidates(own, network.size)
-            yield HostDetections(*(each.in_frame(self.placement, (1, 1)) for each in both))
+            candidates = head.candidates(own, network.size)
+            yield HostDetections(final.select(slice(limit)), candidates, self.placement)
 
     def reference(self, feed: Tensors) -> Tensors:
         """`on_the_host`, in the form of the engine's outputs."""
@@ -192,10 +185,11 @@ class EndToEnd:
             spec.name: np.zeros([side or 0 for side in spec.shape], spec.dtype)
             for spec in self.outputs
         }
-        for index, (found, _) in enumerate(self.on_the_host(feed)):
+        for index, host in enumerate(self.on_the_host(feed)):
+            found = host.final.in_frame(self.placement, self.size)
             outputs["num_dets"][index] = len(found)
             rows = {
-                "det_boxes": found.boxes * (*self.size, *self.size),
+                "det_boxes": found.boxes,
                 "det_scores": found.scores,
                 "det_classes": found.classes,
             }
@@ -203,16 +197,15 @@ class EndToEnd:
                 rows["det_coefficients"] = found.coefficients
                 outputs["prototypes"][index] = found.prototypes
             if found.keypoints is not None:
-                points = found.keypoints * (*self.size, 1)
-                rows["det_keypoints"] = points[..., : self.decoder.task.per_keypoint]
+                rows["det_keypoints"] = found.keypoints[..., : self.decoder.task.per_keypoint]
             if found.corners is not None:
-                rows["det_corners"] = found.corners * self.size
+                rows["det_corners"] = found.corners
             for name, values in rows.items():
                 outputs[name][index, : len(found)] = values
         return outputs
 
     @property
-    def _network_head(self) -> DetectorHead:
+    def network_head(self) -> DetectorHead:
         assert isinstance(self.model.head, DetectorHead)
         return self.model.head
 

@@ -5,6 +5,7 @@ from typing import Literal
 from orchestrator.capabilities import TensorRTCapabilities
 from orchestrator.errors import Blocked, InputError
 from orchestrator.formats.base import Model
+from orchestrator.formats.lookup import FORMATS
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.options import Options, flag_of
 
@@ -23,11 +24,17 @@ def check_end_to_end(model: Model, options: Options) -> None:
                 f"{flag_of(chosen[0])} needs --end-to-end.", "Add --end-to-end, or leave it out."
             )
         return
+    if options.raw_outputs:
+        raise InputError(
+            "--end-to-end gives final boxes, which --raw-outputs leaves out.", "Choose one of them."
+        )
     if not model.head.is_detector or not model.preprocessing:
         lacks = "preprocessing" if model.head.is_detector else "detector's output layout"
+        has_presets = "preset" in FORMATS[model.format].options
+        declare = "add its --preset" if has_presets else "declare that in orchestrate.toml"
         raise InputError(
             f"--end-to-end is for detectors, and {model.name} declares no {lacks}.",
-            "If it is a detector, add its --preset. If not, leave out --end-to-end.",
+            f"If it is a detector, {declare}. If not, leave out --end-to-end.",
         )
     if model.head.includes_nms and "iou_threshold" in chosen:
         raise InputError(

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrate_runtime.detections import Detections
-from orchestrator.arrays import Tensors, item_of, np
+from orchestrator.arrays import Array, Tensors, item_of, np
 from orchestrator.heads.base import Comparison
 from orchestrator.heads.detections import SCORE_THRESHOLD, agreement
 from orchestrator.heads.tensors import TOLERANCES
-from orchestrator.options import Options, Precision, Size
+from orchestrator.options import Precision, Size
 from orchestrator.values import Check
 
 if TYPE_CHECKING:
@@ -24,8 +24,6 @@ UNMATCHED_SHARES: dict[Precision, float] = {"fp32": 0.05, "fp16": 0.05, "int8": 
 MEDIAN_IOUS: dict[Precision, float] = {"fp32": 0.98, "fp16": 0.9, "int8": 0.7}
 MIN_MATCHES_FOR_MEDIAN = 5
 LOWEST_SCORE = 0.01
-COVER_SHARE = 0.7
-"""A dropped box overlaps a kept one by this share of NMS's threshold, even after clipping."""
 MAX_SCORED_DETECTIONS = 100
 CUT_OFF_MARGIN = 2
 """A row whose score is this many times the last row's is not one that rounding can push out."""
@@ -37,13 +35,6 @@ class ImageOutputs(NamedTuple):
     expected: Tensors
     actual: Tensors
     size: Size
-
-
-class FinalImage(NamedTuple):
-    wanted: Detections
-    candidates: Detections
-    """All the reference's rows."""
-    got: Detections
 
 
 class _Match(NamedTuple):
@@ -61,7 +52,7 @@ def match_detections(
 
     Candidates are searched, not detections, since NMS turns tiny changes into large ones.
     """
-    tolerance = _score_tolerance(precision, limit)
+    tolerance = score_tolerance(precision, limit)
     in_reference, matches = 0, []
     for want, have, size in images:
         wanted, got = (head.detect(o, size, SCORE_THRESHOLD + tolerance) for o in (want, have))
@@ -74,8 +65,8 @@ def match_detections(
     unmatched = len(gaps) - len(ious)
     failure = None
     if unmatched > UNMATCHED_SHARES[precision] * len(gaps):
-        failure = _no_match(head, unmatched, len(gaps), tolerance)
-    elif _are_misplaced(ious, precision, limit):
+        failure = no_match(head, unmatched, len(gaps), tolerance)
+    elif are_misplaced(ious, precision, limit):
         failure = f"matching boxes overlap by a median IoU of only {np.median(ious):.3g}"
     elif not in_reference:
         return Check.not_run("the reference detects nothing in these pictures")
@@ -89,55 +80,7 @@ def match_detections(
     )
 
 
-def match_final_detections(
-    head: DetectorHead,
-    images: Sequence[FinalImage],
-    options: Options,
-    precision: Precision,
-    limit: float | None = None,
-) -> Check:
-    """For an engine with its own NMS. Rounding may keep another box of an object, and no more.
-
-    Each of its detections must be one of the reference's candidates, and each of the reference's
-    must be kept or rightly suppressed. Their numbers must agree, or else NMS left duplicates.
-    """
-    tolerance, share = _score_tolerance(precision, limit), UNMATCHED_SHARES[precision]
-    in_reference, missing, surplus, matches = 0, 0, 0, []
-    for wanted, candidates, got in images:
-        is_full = len(got) >= options.max_detections
-        lowest = (got.scores[-1] if is_full else options.score_threshold) + tolerance
-        certain = wanted.select(wanted.scores >= lowest)
-        covers = (
-            (agreement(certain.boxes, got.boxes) >= COVER_SHARE * options.iou_threshold)
-            & (certain.classes[:, None] == got.classes)
-            & (certain.scores[:, None] <= got.scores + tolerance)
-        )
-        in_reference += len(certain)
-        missing += int((~covers.any(axis=1)).sum())
-        surplus += max(int((got.scores >= lowest).sum()) - len(wanted), 0)
-        matches += _nearest(head, got, candidates, options.score_threshold / 2 - tolerance)
-    good = [match for match in matches if match.score_gap <= tolerance]
-    total, unmatched = in_reference + len(matches), missing + len(matches) - len(good)
-    ious, failure = [match.iou for match in good], None
-    if unmatched > share * total:
-        failure = _no_match(head, unmatched, total, tolerance)
-    elif surplus > max(2 * share * in_reference, 1):
-        failure = f"it gives {surplus} detections more than the reference's {in_reference}"
-    elif _are_misplaced(ious, precision, limit):
-        failure = f"matching boxes overlap by a median IoU of only {np.median(ious):.3g}"
-    elif not in_reference and not good:
-        return Check.not_run("the reference detects nothing; give --samples images with objects")
-    return Check.judged(
-        failure,
-        pictures=len(images),
-        detections=max(in_reference, len(good)),
-        unmatched=unmatched,
-        score_error=max((match.score_gap for match in good), default=0.0),
-        tolerance=tolerance,
-    )
-
-
-def _no_match(head: DetectorHead, unmatched: int, total: int, tolerance: float) -> str:
+def no_match(head: DetectorHead, unmatched: int, total: int, tolerance: float) -> str:
     also = f" and {head.similarity_of}" if head.similarity_of else ""
     return (
         f"{unmatched} of the {total} detections of engine and reference have no match "
@@ -147,7 +90,7 @@ def _no_match(head: DetectorHead, unmatched: int, total: int, tolerance: float) 
 
 def match_best_rows(head: DetectorHead, images: Sequence[ImageOutputs], run: Comparison) -> Check:
     """With nothing to detect, the rows that score clearly above the rest must still agree."""
-    tolerance, gaps = _score_tolerance(run.precision, run.tolerance), []
+    tolerance, gaps = score_tolerance(run.precision, run.tolerance), []
     for want, have, size in images:
         wanted, got = head.candidates(want, size), head.candidates(have, size)
         cut_off = CUT_OFF_MARGIN * wanted.scores.min(initial=np.inf)
@@ -168,30 +111,36 @@ def match_best_rows(head: DetectorHead, images: Sequence[ImageOutputs], run: Com
     )
 
 
-def _nearest(
-    head: DetectorHead, found: Detections, rows: Detections, lowest: float
-) -> list[_Match]:
-    """For each detection, how near the rows of its class and place come to it."""
-    rows = rows.select(rows.scores > lowest)
+def find_alike(head: DetectorHead, found: Detections, rows: Detections) -> tuple[Array, Array]:
+    """For each detection and each row: their IoU, and whether all but their scores match."""
     ious = agreement(found.boxes, rows.boxes)
     alike = (ious >= head.min_overlap) & (found.classes[:, None] == rows.classes)
     if head.similarity_of:
         near = alike.any(axis=0)
         alike[:, near] &= head.similarity(found, rows.select(near)) >= MIN_OVERLAP
+    return ious, alike
+
+
+def _nearest(
+    head: DetectorHead, found: Detections, rows: Detections, lowest: float
+) -> list[_Match]:
+    """For each detection, how near the rows of its class and place come to it."""
+    rows = rows.select(rows.scores > lowest)
+    ious, alike = find_alike(head, found, rows)
     gaps = np.where(alike, np.abs(found.scores[:, None] - rows.scores), np.inf)
     best = gaps.min(axis=1, initial=np.inf), np.where(alike, ious, 0).max(axis=1, initial=0)
     return [_Match(float(gap), float(iou)) for gap, iou in zip(*best, strict=True)]
 
 
-def _are_misplaced(ious: Sequence[float], precision: Precision, limit: float | None) -> bool:
+def are_misplaced(ious: Sequence[float], precision: Precision, limit: float | None) -> bool:
     """NMS may keep another box of an object now and then, but not of most objects."""
     if len(ious) < (1 if precision == "fp32" else MIN_MATCHES_FOR_MEDIAN):
         return False
-    loosened = max(_score_tolerance(precision, limit) / SCORE_TOLERANCES[precision], 1)
+    loosened = max(score_tolerance(precision, limit) / SCORE_TOLERANCES[precision], 1)
     return bool(1 - np.median(ious) > (1 - MEDIAN_IOUS[precision]) * loosened)
 
 
-def _score_tolerance(precision: Precision, limit: float | None) -> float:
+def score_tolerance(precision: Precision, limit: float | None) -> float:
     """A user's limit on the error moves that on scores with it."""
     usual = SCORE_TOLERANCES[precision]
     if limit is None or precision == "int8":

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from orchestrator.arrays import Tensors, item_of, np
-from orchestrator.end_to_end.interface import EndToEnd, HostDetections
+from orchestrator.end_to_end.interface import EndToEnd
 from orchestrator.errors import InputError
-from orchestrator.heads.matching import FinalImage, match_final_detections
+from orchestrator.heads.final_matching import HostDetections, match_final_detections
 from orchestrator.options import Precision
 from orchestrator.values import Check
 from orchestrator.verification.feeds import Samples, make_feeds
@@ -52,14 +52,14 @@ class EndToEndVerifier(BaseVerifier):
         if isinstance(self.expected, str):
             return Check.not_run(self.expected)
         images = [
-            FinalImage(*host[n], engine.head.candidates(item_of(have, n, feed.batch), engine.size))
+            (host[n], engine.head.candidates(item_of(have, n, feed.batch), engine.size))
             for feed, host, have in zip(self.feeds, self.expected, actual, strict=True)
             for n in range(feed.images or (0 if samples_only else feed.batch))
         ]
         # OpenCV resizes in fixed point, so some pixels differ by a grey level.
         precision = "fp16" if precision == "fp32" and engine.options.frame else precision
         return match_final_detections(
-            engine.head, images, engine.options, precision, self._tolerance
+            engine.network_head, images, engine.options, precision, self._tolerance
         )
 
     def _malformed(self, outputs: Tensors) -> str | None:

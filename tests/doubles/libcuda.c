@@ -221,7 +221,7 @@ int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t size, struct object 
 }
 
 int cuStreamCreate(struct object **result, unsigned flags) {
-    return flags ? INVALID_VALUE : make(result, STREAM);
+    return flags > 1 ? INVALID_VALUE : make(result, STREAM);
 }
 
 int cuStreamDestroy_v2(struct object *stream) { return destroy(stream, STREAM); }

@@ -41,6 +41,7 @@ def main(given):
             print("[E] Could not load plugin library: {}, due to: {}".format(library, error))
     logger = Printer() if VERSION >= (8,) else trt.Logger()
     trt.init_libnvinfer_plugins(logger, "")
+    trt._memory.set_device()
     runtime = trt.Runtime(logger)
     if "--useDLACore" in given:
         runtime.DLA_core = int(given["--useDLACore"][0])

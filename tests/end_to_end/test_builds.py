@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import orchestrator
+from orchestrate_runtime.detections import Detections
 from orchestrator import Blocked, InputError
 from orchestrator.capabilities import capabilities_of
 from orchestrator.end_to_end.interface import EndToEnd
+from orchestrator.heads import head_for
+from orchestrator.heads.final_matching import HostDetections, match_final_detections
 from orchestrator.options import Options
 from orchestrator.verification.end_to_end import EndToEndVerifier
 from tests.building.conftest import board, project  # noqa: F401
@@ -145,6 +148,13 @@ def miscounted(outputs):
     outputs["num_dets"] //= 2
 
 
+def repeated_best(outputs):
+    if outputs["num_dets"].item():
+        for name in ("det_boxes", "det_scores", "det_classes"):
+            outputs[name][0] = outputs[name][0, 0]
+        outputs["num_dets"][...] = 100
+
+
 def empty(outputs):
     for values in outputs.values():
         values[...] = 0
@@ -155,7 +165,9 @@ def engine_of(**options):
     return EndToEnd(shapes_model(), options, capabilities_of("8.5.2"))
 
 
-@pytest.mark.parametrize("spoil", [swapped_sides, lost_best, other_classes, miscounted, empty])
+@pytest.mark.parametrize(
+    "spoil", [swapped_sides, lost_best, other_classes, miscounted, repeated_best, empty]
+)
 def test_verification_finds_wrong_detections(samples, spoil):
     engine = engine_of(frame="200x150")
     verifier = EndToEndVerifier(engine, samples)
@@ -167,17 +179,29 @@ def test_verification_finds_wrong_detections(samples, spoil):
 
 
 @pytest.mark.parametrize(
-    ("built", "words"),
+    ("asked", "built", "words"),
     [
-        ({"iou_threshold": 1}, "detections more than the reference's"),
-        ({"score_threshold": 0.01, "iou_threshold": 0.95}, "under the threshold"),
-        ({"score_threshold": 0.9999}, "have no match"),
+        ({}, {"iou_threshold": 1}, "NMS should have dropped"),
+        ({"max_detections": 5}, {"iou_threshold": 1}, "NMS should have dropped"),
+        ({"iou_threshold": 0.95}, {"iou_threshold": 0.5}, "have no match"),
+        ({}, {"score_threshold": 0.01, "iou_threshold": 0.95}, "under the threshold"),
+        ({}, {"score_threshold": 0.9999}, "have no match"),
     ],
 )
-def test_verification_finds_another_nms_than_was_asked_for(samples, built, words):
-    verifier = EndToEndVerifier(engine_of(), samples)
-    outputs = [engine_of(**built).reference(feed.tensors) for feed in verifier.feeds]
-    assert words in verifier.check_detections(outputs, "fp16").reason
+def test_verification_finds_another_nms_than_was_asked_for(samples, asked, built, words):
+    verifier = EndToEndVerifier(engine_of(**asked), samples)
+    outputs = [engine_of(**asked | built).reference(feed.tensors) for feed in verifier.feeds]
+    assert words in verifier.check_detections(outputs, "fp32").reason
+
+
+def test_a_score_on_the_models_own_threshold_may_fall_on_either_side():
+    boxes = np.array([[0.1, 0.1, 0.3, 0.3], [0.5, 0.5, 0.9, 0.9]])
+    both = Detections(boxes, np.array([0.9, 0.251]), np.array([0, 1]))
+    one, options = both.select(slice(1)), Options(end_to_end=True, score_threshold=0.1)
+    for host, got in ((one, both), (both, one)):
+        images = [(HostDetections(host, host, (0, 0, 1, 1)), got)]
+        check = match_final_detections(head_for("end_to_end"), images, options, "fp16")
+        assert check.status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -205,6 +229,7 @@ def test_it_is_only_for_detectors_of_one_shape_whose_boxes_need_it(tmp_path):
 
     classifier = write_classifier(tmp_path / "classifier.onnx", "1,3,8,8")
     assert "declares no detector's output layout" in refusal(classifier, preset="imagenet")
+    assert "which --raw-outputs" in refusal(write_ssd(tmp_path), raw_outputs=True)
     final = write_detector(tmp_path / "final.onnx", "end_to_end")
     assert "--iou-threshold would do nothing" in refusal(final, iou_threshold=0.5)
     dynamic = write_classifier(tmp_path / "dynamic.onnx", "N,3,8,8")

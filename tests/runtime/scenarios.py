@@ -102,6 +102,9 @@ def capture_into_the_buffer(engine):
     buffer = model.frame_buffer
     buffer[...] = FRAMES[1]
     assert_expected([model(buffer)], [1])
+    assert_expected(model.batch(iter([FRAMES[0], buffer])), [0, 1])
+    found = model(buffer)
+    assert (found[-1].score, found[0].score) == (found.scores[-1], found.scores[0])
     del model
     gc.collect()
     assert (buffer == FRAMES[1]).all()  # It outlives its model.
@@ -115,6 +118,13 @@ def give_wrong_frames(plain, framed):
     said.append(failure(EngineError, Model, framed, threshold=0.1))
     said.append(failure(EngineError, Model, framed, iou=0.4))
     said.append(failure(ValueError, Model, plain, threshold=30))
+    said.append(failure(EngineError, Model(framed).infer, {"frame": frame[None] / 255}))
+    said.append(failure(TypeError, model.infer, frame))
+    stream = model.stream([frame, frame, None])
+    assert_expected([next(stream)[1], next(stream)[1]], [0, 0])
+    failure(FrameError, next, stream)
+    os.symlink(plain, "link.trt")
+    assert Model("link.trt").path == plain
     assert_expected([model(frame), model(frame[:, ::-1][:, ::-1])], [0, 0])
     assert all(Model(path, threshold=0.9999)(frame).scores.size == 0 for path in (plain, framed))
     print(json.dumps(said))
@@ -124,13 +134,13 @@ def fail_to_load(engine):
     print(failure(EngineError, Model, engine))
 
 
-def follow(first, second, broken):
+def follow(first, second, broken, unfit):
     logging.basicConfig(stream=sys.stdout, format="%(levelname)s %(message)s")
     model_module.FOLLOW_SECONDS = 0
     fixed, model = Model(switch(first)), Model(switch(first), follow=True)
 
     def frames():
-        for release in (first, second, second, broken, broken, first):
+        for release in (first, second, second, broken, unfit, unfit, first):
             switch(release)
             yield FRAMES[0]
 
@@ -138,7 +148,7 @@ def follow(first, second, broken):
     for _, found in model.stream(frames()):
         assert_expected([found], [0])
         paths.append(model.path)
-    assert paths == [second] * 4 + [first] * 2, paths
+    assert paths == [second] * 5 + [first] * 2, paths
     switch(second)
     assert (fixed.path, fixed.reload(), fixed.reload(), fixed.path) == (first, True, False, second)
     switch(broken)

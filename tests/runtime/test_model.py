@@ -75,6 +75,10 @@ def test_a_frame_of_the_wrong_shape_or_type_gets_a_clear_error(application):
     assert "Build it with --score-threshold 0.1" in said[8]
     assert "Build it with --iou-threshold 0.4" in said[9]
     assert "from 0 to 1" in said[10]
+    assert said[11:] == [
+        "The engine takes frame as uint8, not float64.",
+        "Give the inputs by name, as in {'input': array}.",
+    ]
 
 
 def edit_manifest(engine, change):
@@ -118,13 +122,17 @@ def test_it_selects_the_dla_core_and_then_records_no_graph(application):
     assert app.double.journal("load")[-1]["dla_core"] == 1
 
 
+def renamed(engine, name):
+    for ending in ("", ".json"):
+        shutil.move(f"{engine}{ending}", engine.with_name(name + ending))
+    return engine.with_name(name)
+
+
 def releases(app):
     """A plain engine and an end-to-end one, under one name."""
     app.expect()
-    engines = [app.build("one"), app.build("two", **E2E)]
-    for ending in ("", ".json"):
-        shutil.move(f"{engines[1]}{ending}", engines[1].with_name(engines[0].name + ending))
-    return engines[0], engines[1].with_name(engines[0].name)
+    plain = app.build("one")
+    return plain, renamed(app.build("two", **E2E), plain.name)
 
 
 def test_it_follows_current_and_outlasts_a_broken_release(application, tmp_path):
@@ -132,8 +140,10 @@ def test_it_follows_current_and_outlasts_a_broken_release(application, tmp_path)
     first, second = releases(app)
     broken = shutil.copytree(first.parent, tmp_path / "broken") / first.name
     broken.write_bytes(b"half")
-    [logged] = app.play("follow", first, second, broken).splitlines()
-    assert logged.startswith(f"ERROR Still running {second}. {broken} does not match")
+    unfit = renamed(app.build("unfit", end_to_end=True, frame="64x48"), first.name)
+    damaged, too_small = app.play("follow", first, second, broken, unfit).splitlines()
+    assert "takes frames of 64x48, but this is 320x180" in too_small
+    assert damaged.startswith(f"ERROR Still running {second}. {broken} does not match")
 
 
 def test_a_changed_plugin_needs_a_restart(application, tmp_path):

@@ -46,6 +46,13 @@ def synchronize(stream):
         raise Refusal("Cuda Runtime (operation not permitted when stream is capturing)")
 
 
+def set_device():
+    """As cudaSetDevice, for a stand-in for a C++ program."""
+    context = ctypes.c_void_p()
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    driver.cuCtxPushCurrent_v2(context)
+
+
 def need_context():
     if not driver.double_has_context():
         raise Refusal("Cuda Runtime (invalid device context)")
