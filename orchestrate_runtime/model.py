@@ -172,9 +172,8 @@ class Model:
         """
         folder, name = os.path.split(self._link)
         path = os.path.join(os.path.realpath(folder), name)
-        if not os.path.exists(
-            path + ".json"
-        ):  # A link to an engine, whose manifest is beside that.
+        # A link to an engine has no manifest beside it.
+        if not os.path.exists(path + ".json"):
             path = os.path.realpath(path)
         try:
             files = [os.stat(path), os.stat(path + ".json")]
