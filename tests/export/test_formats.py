@@ -1,4 +1,4 @@
-"""What both formats share: checking the engines, sparing the user's files, and the command."""
+"""What the formats share: checking the engines, sparing the user's files, and the command."""
 
 import errno
 import json

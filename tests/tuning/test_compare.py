@@ -131,3 +131,11 @@ def test_bad_input_is_refused(project, arguments, cause):
     write_model(project)
     with pytest.raises(InputError, match=cause):
         orchestrator.compare("tiny", "local", **arguments)
+
+
+def test_end_to_end_variants_are_scored_on_their_final_boxes(board):
+    labelled = shapes_pictures(Path("labelled"), 4)
+    options = {"end_to_end": True, "frame": "256x192", "samples": labelled, "labels": labelled}
+    result = orchestrator.compare(SHAPES_CFG, "gate", precision="fp16", size=[32, 128], **options)
+    small, usual = (row.accuracy.value for row in result.variants)
+    assert small < 90 < usual
