@@ -39,7 +39,7 @@ def shapes_int8(bench: Bench, *flags: object) -> Figures:
     [built] = bench.build(
         SHAPES, "--precision", "int8", "--calib", calibration, "--labels", labelled, *flags
     )
-    figures = built.figures("accuracy", "int8")
+    figures = built.figures("int8", *([] if "--end-to-end" in flags else ["accuracy"]))
     share = figures["int8"]["int8_share"]
     expect(share is None or share >= 0.7, f"too little runs in INT8: {figures['int8']['summary']}")
     return figures

@@ -110,7 +110,9 @@ def detect(frame):
     """The detections of a call and of a stream, and the error for a frame of floats."""
     with Model(engine("model")) as model:
         results = [model(frame), *(found for _, found in model.stream([frame] * 3))]
-        rows = [[[each.class_id, each.score, *each.box] for each in found] for found in results]
+        rows = [
+            [[each.class_id, each.score, *each.box.tolist()] for each in found] for found in results
+        ]
         try:
             model(frame / 255)
         except FrameError as error:
