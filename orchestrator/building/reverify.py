@@ -49,19 +49,12 @@ def _reverify(
     context: Context,
     scratch: Path,
 ) -> dict[str, Check]:
-    originals = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
-    # The copies that are hashed are what runs, whatever a build publishes meanwhile.
-    files = [scratch / "delivered" / path.name for path in originals]
-    altered = [
-        path.name
-        for path, copy, file in zip(originals, files, manifest.delivered, strict=True)
-        if copy_and_hash(path, copy) != file.sha256
-    ]
+    files, altered = copy_delivered(manifest, engine, scratch)
     if altered:
-        failure = f"{', '.join(altered)} does not match the manifest"
+        failure = f"{', '.join(path.name for path in altered)} does not match the manifest"
         return {"integrity": Check.judged(failure), **gpu_checks_not_run("the files are damaged")}
     checks = {"integrity": Check.judged(None, files=len(files))}
-    options = validate(Options, manifest.options, lambda key: f"In the manifest, options.{key}")
+    options = recorded_options(manifest)
     try:
         runner = find_runner(manifest, options, target, context)
     except Blocked as obstacle:
@@ -105,6 +98,27 @@ def _run(
         feeds = verifier.write_feeds(scratch) if isinstance(verifier, BaseVerifier) else []
         done = run_engine(files, options.dla, feeds, runner, context, scratch)
         return judge_run(done, verifier, strategy.precision)
+
+
+def copy_delivered(
+    manifest: Manifest, engine: Path, scratch: Path
+) -> tuple[list[Path], list[Path]]:
+    """Copies of the engine and its plugins, and the originals that do not match the manifest.
+
+    The copies that are hashed are what runs, whatever a build publishes meanwhile.
+    """
+    originals = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
+    copies = [scratch / "delivered" / path.name for path in originals]
+    altered = [
+        path
+        for path, copy, file in zip(originals, copies, manifest.delivered, strict=True)
+        if copy_and_hash(path, copy) != file.sha256
+    ]
+    return copies, altered
+
+
+def recorded_options(manifest: Manifest) -> Options:
+    return validate(Options, manifest.options, lambda key: f"In the manifest, options.{key}")
 
 
 def find_runner(manifest: Manifest, options: Options, name: str | None, context: Context) -> Runner:

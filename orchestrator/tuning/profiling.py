@@ -7,12 +7,14 @@ import numpy as np
 from orchestrator.arrays import Tensors
 from orchestrator.building.context import Context
 from orchestrator.building.jobs import run_engine
-from orchestrator.building.reverify import builder_or_why, find_runner
-from orchestrator.config.validation import validate
+from orchestrator.building.reverify import (
+    builder_or_why,
+    copy_delivered,
+    find_runner,
+    recorded_options,
+)
 from orchestrator.data.npz import write_tensors
 from orchestrator.errors import Blocked, BuildFailed, InputError
-from orchestrator.files import copy_and_hash
-from orchestrator.options import Options
 from orchestrator.platforms.application import build_mismatch
 from orchestrator.remote.runners.base import Runner
 from orchestrator.store.manifest import Manifest
@@ -26,7 +28,12 @@ def profile_engine(
     manifest: Manifest, engine: Path, target: str | None, context: Context
 ) -> ProfileResult:
     with context.store.scratch() as scratch:
-        files = _checked_copies(manifest, engine, scratch / "delivered")
+        files, altered = copy_delivered(manifest, engine, scratch)
+        if altered:
+            raise InputError(
+                f"{altered[0]} is missing, or does not match its manifest.",
+                "Build the engine again.",
+            )
         runner = _runner(manifest, target, context)
         write_tensors(feed := scratch / "feed.npz", generated_inputs(manifest))
         core = manifest.build.dla_core
@@ -85,19 +92,8 @@ def _usual_shape(tensor: Tensor, manifest: Manifest) -> tuple[int, ...]:
     return tuple(settings.get("batch", 1) if side == -1 else side for side in tensor.shape)
 
 
-def _checked_copies(manifest: Manifest, engine: Path, folder: Path) -> list[Path]:
-    """The engine and its plugins. The copies that are hashed are what runs."""
-    originals = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
-    for path, file in zip(originals, manifest.delivered, strict=True):
-        if copy_and_hash(path, folder / path.name) != file.sha256:
-            raise InputError(
-                f"{path} is missing, or does not match its manifest.", "Build the engine again."
-            )
-    return [folder / path.name for path in originals]
-
-
 def _runner(manifest: Manifest, target: str | None, context: Context) -> Runner:
-    options = validate(Options, manifest.options, lambda key: f"In the manifest, options.{key}")
+    options = recorded_options(manifest)
     try:
         runner = find_runner(manifest, options, target, context)
     except Blocked as obstacle:
