@@ -77,7 +77,7 @@ class BoardType:
         return Blocked(
             f"No host is a {self.text}{f' ({known})' if known else ''}, "
             "and an engine must be built on the kind of board that runs it.",
-            "Add one, or see the plan with --dry-run:\n"
+            "Add one, or see the plan with `orchestrate build --dry-run`:\n"
             f"  orchestrate targets add {self.board.name}-{len(others) + 1} ssh://USER@HOST",
         )
 

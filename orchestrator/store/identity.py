@@ -181,11 +181,11 @@ def differences(old: Identity, new: Identity) -> list[str]:
             if part in ("files", "data") or isinstance(was or now, dict):
                 changes.append(f"{label} {'added' if not was else 'changed' if now else 'removed'}")
             else:
-                changes.append(f"{label} {_shown(was)} to {_shown(now)}")
+                changes.append(f"{label} {_shown(name, was)} to {_shown(name, now)}")
     return changes
 
 
-def _shown(value: object) -> str:
+def _shown(name: str, value: object) -> str:
     if isinstance(value, list):
-        return ",".join(map(str, value)) or "none"
+        return ("x" if name == "frame" else ",").join(map(str, value)) or "none"
     return "unset" if value is None else str(value)

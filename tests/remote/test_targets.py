@@ -94,6 +94,7 @@ def test_with_no_such_board_the_remedy_is_the_line_to_run(fleet):
     assert isinstance(missing.error, Blocked)
     assert "a is xavier-nx@4.6" in missing.error.cause
     assert missing.error.remedy.endswith("orchestrate targets add xavier-nx-2 ssh://USER@HOST")
+    assert "`orchestrate build --dry-run`" in missing.error.remedy  # `run` has no such flag.
 
 
 @pytest.mark.parametrize("machines", [{}, {"a": OFF}])

@@ -10,7 +10,7 @@ from orchestrator.formats.onnx.hashes import hash_onnx
 from orchestrator.options import Options
 from orchestrator.platforms.facts import Fingerprint
 from orchestrator.store.engines import Store
-from orchestrator.store.identity import content_id, identify, network_id
+from orchestrator.store.identity import content_id, differences, identify, network_id
 from orchestrator.values import digest_of
 from tests.compatibility.snapshots import PROJECT
 from tests.compatibility.test_keys import INT8, XAVIER
@@ -75,6 +75,16 @@ def test_edits_of_an_onnx_file(spec, change, expected):
     before = ids(spec)
     edit_onnx(spec, change)
     assert kept(before, ids(spec)) == expected
+
+
+def test_a_changed_frame_is_shown_as_it_is_typed():
+    old, new = (
+        identify(
+            *found("tiny.cfg", end_to_end=True, frame=frame), Fingerprint(**XAVIER), Store().digests
+        )
+        for frame in ("640x360", "1920x1080")
+    )
+    assert differences(old, new) == ["frame 640x360 to 1920x1080"]
 
 
 def test_external_data_counts():
