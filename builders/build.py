@@ -1,6 +1,5 @@
 """Parse a job's `source`, and build `out/engine` from it."""
 
-import re
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
@@ -8,10 +7,10 @@ from builders import plugins
 from builders.adapters import Adapter
 from builders.calibration import CalibrationSession
 from builders.errors import JobError
-from builders.log import Log
 from builders.precision import pin_precisions
 from builders.report import OUT, Report, progress_monitor, write_atomically
 from builders.tensors import describe, load_tensors
+from builders.timing import TimingCache
 from orchestrate_runtime.cuda import Gpu
 from orchestrate_runtime.execution import Binding, is_dynamic, make_binding
 
@@ -19,10 +18,6 @@ ENGINE = OUT / "engine"
 # Of one DLA core on Orin. An engine of several subgraphs can use twice its pool, so half of this is
 # the most that it may have, and is TensorRT's default.
 DLA_SRAM_BYTES = 1 << 20
-
-# TensorRT 8.5 cannot read back Myelin's part of its own caches. It says that the whole cache is
-# unused, and `combine` returns False, yet it merges and uses all the other timings.
-_ONLY_MYELIN = re.compile(r"myelinCache|The timing cache will not be used")
 
 
 def build_engine(
@@ -48,6 +43,7 @@ class _Build:
         self._network = adapter.create_network(self._builder, self._implicit_batch)
         self._config = adapter.create_config(self._builder)
         self._calibration: Optional[CalibrationSession] = None
+        self._timing_cache: Optional[TimingCache] = None
         self._tail: List[Any] = []
         self._keep_alive: List[Any] = []
         """Objects that TensorRT points to during the build, but does not own."""
@@ -82,8 +78,8 @@ class _Build:
         if spec["precision"] != "fp32" and not adapter.strongly_typed:
             self._lower_precision()
         if adapter.has_timing_cache:
-            files = spec.get("timing_caches") or []
-            self._keep_alive.append(_attach_timing_cache(config, files, adapter.log))
+            self._timing_cache = TimingCache(config, spec, adapter.log)
+            self._report.result["timing_caches"] = self._timing_cache.read
         if adapter.has_progress_monitor:
             config.progress_monitor = monitor = progress_monitor(adapter.trt, self._report.progress)
             self._keep_alive.append(monitor)
@@ -94,8 +90,8 @@ class _Build:
             plan = self._build_with_whole_sram()
         else:
             plan = self._build()
-        if self._adapter.has_timing_cache:
-            _save_timing_cache(self._config)
+        if self._timing_cache:
+            self._timing_cache.save()
         if self._calibration:
             self._calibration.finish()
         if plan is None:
@@ -105,7 +101,7 @@ class _Build:
     def close(self) -> None:
         """Free memory before the engine is loaded. The builder goes last: it made the rest."""
         self._tail.clear()
-        self._config = self._network = None
+        self._config = self._network = self._timing_cache = None
         self._keep_alive.clear()
         self._builder = None
 
@@ -222,35 +218,3 @@ def _parse_uff(adapter: Adapter, network: Any, source: Dict[str, Any]) -> Any:
     if not parser.parse(source["file"], network):
         raise JobError(f"{adapter.title} could not read the UFF model.")
     return parser
-
-
-def _attach_timing_cache(config: Any, files: List[str], log: Log) -> Any:
-    """Merge the usable files into the config's cache, which must be kept until the build ends."""
-    merged = None
-    for file in files:
-        cache = config.create_timing_cache(Path(file).read_bytes())
-        if cache is None:
-            usable = False
-        elif merged is None:
-            usable = config.set_timing_cache(cache, False)
-            merged = cache if usable else None
-        else:
-            usable = merged.combine(cache, False)
-        errors = log.take_errors()
-        if usable or (errors and all(_ONLY_MYELIN.search(error) for error in errors)):
-            continue
-        log.warn(
-            f"The timing cache {Path(file).name} was left out: it is damaged, "
-            f"or from another GPU or TensorRT. {' '.join(errors)}".strip()
-        )
-    if merged is None:
-        merged = config.create_timing_cache(b"")
-        config.set_timing_cache(merged, False)
-    return merged
-
-
-def _save_timing_cache(config: Any) -> None:
-    cache = config.get_timing_cache()
-    content = None if cache is None else cache.serialize()
-    if content is not None:
-        write_atomically(OUT / "timing.cache", content)

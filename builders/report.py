@@ -45,6 +45,7 @@ class Report:
             "dla_log": [],
             "dla_core_selected": None,
             "dla_whole_sram": False,
+            "timing_caches": [],
             "warnings": [],
             "timings": {},
         }

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
         export_engines,
         fetch,
         profile,
+        pull_engines,
+        push_engines,
         run,
         verify,
     )
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from orchestrator.inference.results import RunResult
     from orchestrator.options import Options
     from orchestrator.store.manifest import Manifest, read_manifest
+    from orchestrator.store.transfers import TransferResult
     from orchestrator.tuning.results import CompareResult, ProfileResult
     from orchestrator.values import Check
 
@@ -42,6 +45,7 @@ __all__ = [
     "OrchestrateError",
     "ProfileResult",
     "RunResult",
+    "TransferResult",
     "Unreachable",
     "__version__",
     "build",
@@ -52,6 +56,8 @@ __all__ = [
     "export_engines",
     "fetch",
     "profile",
+    "pull_engines",
+    "push_engines",
     "read_manifest",
     "run",
     "verify",
@@ -64,6 +70,7 @@ _HOMES = (
     "export.formats",
     "inference.results",
     "tuning.results",
+    "store.transfers",
 )
 
 

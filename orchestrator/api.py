@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.formats.zoo import FetchedFile
     from orchestrator.inference.results import RunResult
     from orchestrator.store.manifest import Manifest
+    from orchestrator.store.transfers import TransferResult
     from orchestrator.tuning.results import CompareResult, ProfileResult
     from orchestrator.values import Check
 
@@ -264,11 +265,41 @@ def profile(
             about.reporter.done()
 
 
-def engines() -> list[Manifest]:
-    """The manifests in the store, newest first."""
+def engines(*, remote: bool = False, config: PathLike | None = None) -> list[Manifest]:
+    """The manifests in the store, or with `remote` in the registry, newest first."""
     from orchestrator.store.engines import Entry, Store
 
+    if remote:
+        from orchestrator.store.transfers import registry_of
+
+        return registry_of(load_config(_path(config)).store).listing().manifests
     return [entry.manifest for entry in Store().entries() if isinstance(entry, Entry)]
+
+
+def push_engines(
+    engines: PathLike | Sequence[PathLike] | None = None,
+    *,
+    force: bool = False,
+    config: PathLike | None = None,
+    listener: Listener | None = None,
+) -> list[TransferResult]:
+    """Push engines to the registry, by path, key or model; by default the whole store."""
+    from orchestrator.store.transfers import push
+
+    names = None if engines is None else _several(engines)
+    return push(names, load_config(_path(config)).store, Reporter(listener), force=force)
+
+
+def pull_engines(
+    engines: str | Sequence[str],
+    *,
+    config: PathLike | None = None,
+    listener: Listener | None = None,
+) -> list[TransferResult]:
+    """Pull engines from the registry into the store, by key or model."""
+    from orchestrator.store.transfers import pull
+
+    return pull(_several(engines), load_config(_path(config)).store, Reporter(listener))
 
 
 def export_engines(
@@ -319,7 +350,7 @@ def _context(
 
     loaded = load_config(_path(config))
     with Connections(prompter) as connections:
-        yield Context(loaded, connections, Reporter(listener), force=force, detach=detach)
+        yield Context.of(loaded, connections, Reporter(listener), force=force, detach=detach)
 
 
 def _options(values: dict[str, Any]) -> Options:

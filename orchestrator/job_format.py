@@ -97,6 +97,8 @@ class BuildSpec(EngineSpec):
     profile: dict[str, dict[str, tuple[int, ...]]]
     workspace_mib: int
     timing_caches: Sequence[str]
+    fingerprint: str | None = None
+    """The id under which the builder keeps timing caches of its own."""
     plugins: Sequence[str]
     fp32_tensors: Sequence[str]
     fp16_tensors: Sequence[str] = ()
@@ -157,6 +159,7 @@ class BuilderResult(Record):
     dla_log: list[str] | None = None
     dla_core_selected: bool | None = None
     dla_whole_sram: bool = False
+    timing_caches: tuple[Text, ...] = ()
     warnings: Annotated[tuple[Text, ...], AfterValidator(lambda found: found[:MAX_WARNINGS])] = ()
     timings: dict[Text, Seconds] = Field({}, max_length=MAX_STAGES)
 

@@ -16,7 +16,7 @@ LAYERS = [
     "values",
     "options",
     "capabilities config job_format",
-    "graph heads images",
+    "graph heads images registries",
     "data dla fp16 platforms",
     "formats remote",
     "quantisation end_to_end doctor",
@@ -34,7 +34,8 @@ WHAT |= {"verification", "inference", "end_to_end"}
 WHERE = {"images", "platforms", "remote", "doctor"}
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 RUNTIME = {"orchestrate_runtime", "numpy", "cv2"}
-BESIDE_TENSORRT = {"builders", "orchestrate_runtime", "numpy", "tensorflow", "uff"}
+BESIDE_TENSORRT = {"builders", "orchestrate_oci", "orchestrate_runtime"}
+BESIDE_TENSORRT |= {"numpy", "tensorflow", "uff"}
 
 
 def imports_in(folder):
@@ -103,7 +104,7 @@ def test_the_build_loop_and_the_store_know_no_int8(part):
 
 def test_no_two_classes_share_a_name():
     """But for `Model`, which the runtime's users know and the host never imports."""
-    nodes = nodes_in("orchestrator", "orchestrate_runtime", "builders")
+    nodes = nodes_in("orchestrator", "orchestrate_oci", "orchestrate_runtime", "builders")
     names = Counter(node.name for _, node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == ["Model"]
 
@@ -135,6 +136,7 @@ def test_only_the_command_line_talks_to_the_terminal():
     [
         ("builders", BESIDE_TENSORRT),
         ("orchestrate_runtime", RUNTIME),
+        ("orchestrate_oci", {"orchestrate_oci"}),
         ("builders/onboard", {"builders"}),
     ],
 )

@@ -26,11 +26,11 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def test_the_wheel_has_two_packages_that_hold_every_file(wheel):
+def test_the_wheel_has_packages_that_hold_every_file(wheel):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert names == {
         ("orchestrator/bundled/" if folder in BUNDLED else "") + str(path.relative_to(ROOT))
-        for folder in ("orchestrator", "orchestrate_runtime", *BUNDLED)
+        for folder in ("orchestrator", "orchestrate_oci", "orchestrate_runtime", *BUNDLED)
         for path in (ROOT / folder).rglob("*")
         if path.is_file() and "__pycache__" not in path.parts
     }

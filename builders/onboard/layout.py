@@ -2,7 +2,7 @@
 
 blobs/<sha256>   files by content, which jobs link to
 partial/         uploads, and job folders on their way in or out
-cache/           for the jobs' own use
+cache/           compiled plugins and timing caches, which the jobs keep
 jobs/<id>/       a job; its supervisor's records are in .job/
 """
 

@@ -1,5 +1,6 @@
 """Keeping a work folder's old files within an age and a size, oldest out first."""
 
+import glob
 import os
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ Entry = NamedTuple("Entry", [("used", float), ("path", str), ("sizes", Dict[int,
 def prune(work: WorkFolder, max_bytes: int) -> None:
     """Delete old files; the caller has locked the work folder. Hard links count once."""
     _discard_abandoned(work)
+    max_bytes -= _prune_timing_caches(work, max_bytes)
     entries, needed = _scan(work)
     entries = [entry for entry in entries if not entry.sizes.keys() <= needed.keys()]
     sizes = {inode: size for entry in entries for inode, size in entry.sizes.items()}
@@ -47,6 +49,21 @@ def discard(work: WorkFolder, path: str) -> None:
     with suppress(FileNotFoundError):
         os.rename(path, renamed)
         disk.delete(renamed)
+
+
+def _prune_timing_caches(work: WorkFolder, max_bytes: int) -> int:
+    """Return the size of those that stay. They save the most for their size, so they come first."""
+    caches = []
+    for path in glob.glob(os.path.join(glob.escape(work.cache), "timing", "*", "*.cache")):
+        with suppress(FileNotFoundError):
+            caches.append((os.path.getmtime(path), os.path.getsize(path), path))
+    total = 0
+    for _, size, path in sorted(caches, reverse=True):
+        if total + size > max_bytes:
+            disk.delete(path)
+        else:
+            total += size
+    return total
 
 
 def _discard_abandoned(work: WorkFolder) -> None:

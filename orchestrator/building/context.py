@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.load import Config
 from orchestrator.errors import BuildFailed, InputError
@@ -23,6 +23,7 @@ from orchestrator.store.manifest import Command
 
 if TYPE_CHECKING:
     from orchestrator.remote.jobs.transfer import Bandwidth
+    from orchestrator.store.shared import SharedStore
 
 
 class Detached(Exception):
@@ -44,6 +45,7 @@ class Context:
     connections: Connections
     reporter: Reporter = SILENT
     store: Store = field(default_factory=Store)
+    shared: "SharedStore | None" = None
     force: bool = False
     """Build even what the store has, and replace any file."""
     detach: bool = False
@@ -52,6 +54,17 @@ class Context:
     started: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
     running: dict[str, str] = field(default_factory=dict)
     """The jobs that would outlive this command, each with the `--target` that reaches it."""
+
+    @classmethod
+    def of(
+        cls, config: Config, connections: Connections, reporter: Reporter, **fields: Any
+    ) -> "Context":
+        """With the config's registry, whose client is imported only if there is one."""
+        if config.store.registry:
+            from orchestrator.store.shared import SharedStore
+
+            fields["shared"] = SharedStore(config.store)
+        return cls(config, connections, reporter, **fields)
 
     def about(self, subject: str) -> "Context":
         return replace(self, reporter=self.reporter.about(subject))

@@ -116,9 +116,8 @@ class _EngineBuild:
         """Run the strategy's attempts until it accepts an engine."""
         plan, verifier, scratch = self._plan, self._verifier, self._scratch
         root, copies = self._store.root, self._copies
-        attempts = plan.strategy.start(
-            copies.build_inputs(plan.model, plan.route, self._graph, root, self._log)
-        )
+        inputs = copies.build_inputs(plan.model, plan.route, self._graph, root, self._log)
+        attempts = plan.strategy.start(replace(inputs, shared=self._context.shared))
         attempt = attempts.first()
         while True:
             extra_feeds = attempts.feeds() if verifier else []
@@ -140,6 +139,9 @@ class _EngineBuild:
         plan, request, verifier = self._plan, self._request, self._verifier
         converted = self._convert(attempt.graph)
         caches, fingerprint = self._store.timing_caches, plan.environment.fingerprint
+        shared, reporter = self._context.shared, self._context.reporter
+        if shared:
+            shared.pull_timings(fingerprint, caches, reporter)
         timing_files = caches.copy_to(fingerprint, self._scratch)
         others = (*timing_files, *feeds, *plan.options.plugin_library)
         # So that a job from another version, of this tool or TensorRT, is not taken for this one.
@@ -157,7 +159,10 @@ class _EngineBuild:
         )
         for stage, seconds in built.result.timings.items():
             self._log.spent(f"builder {stage}", seconds)
-        caches.store_merged(fingerprint, built.folder / "timing.cache", timing_files)
+        # The builder says which it read, since another client may have started the job.
+        merged, read = built.folder / "timing.cache", built.result.timing_caches
+        if caches.store_merged(fingerprint, merged, read) and shared:
+            shared.push_timings(fingerprint, merged, read, reporter)
         if built.failure:
             mark_collected(job, plan.runner, self._context)
         else:
@@ -279,6 +284,7 @@ def _build_spec(
         plugins=plan.route.plugins,
         libraries=[f"in/{path.name}" for path in options.plugin_library],
         timing_caches=[f"in/{path.name}" for path in timing_caches],
+        fingerprint=plan.environment.fingerprint.id,
         feeds=[f"in/{path.name}" for path in feeds],
     )
 

@@ -183,7 +183,7 @@ class _GroupBuilder:
             found.entry, request.completed(found.entry.manifest)
         )
         plan = replace(plan, approximation=found.entry.manifest.build.approximation)
-        if found.source == "store":
+        if found.existed:
             notes = (found.reason, request.recipe_note(found.entry.manifest))
             return BuildResult.of(plan, "cached", "; ".join(filter(None, notes)) or None)
         return BuildResult.of(plan, "built", found.reason)

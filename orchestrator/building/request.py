@@ -1,5 +1,6 @@
 """A plan with the key that its engine is stored under."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +51,9 @@ class BuildRequest:
 
     def completed(self, manifest: Manifest) -> Manifest:
         """A stored manifest, with what an earlier version did not read from the model's file."""
+        paths = [Path(file.path) for file in manifest.model.files.values()]
+        if not any(map(os.path.exists, paths)):  # It was pulled, or its project has moved.
+            manifest = relocated(manifest, self.model_set, self.plan.model)
         model, record = self.plan.model, manifest.model
         build = manifest.build.model_copy(update={"precision": self.plan.strategy.precision})
         if not model.notes:
@@ -80,6 +84,24 @@ class BuildRequest:
             old = {_DLA_REWRITES: "1"} | old
         changed = ", ".join(name for name in new if old.get(name, new[name]) != new[name])
         return f"made with an older recipe ({changed}); --force rebuilds it" if changed else None
+
+
+def relocated(manifest: Manifest, model_set: ModelSet, model: Model) -> Manifest:
+    """A manifest from another machine, with the paths that the same files have here.
+
+    By those, `engines verify` finds the model, and a later build knows its own engine.
+    """
+    files = {
+        role: file.model_copy(update={"path": str(model.files[role])})
+        for role, file in manifest.model.files.items()
+        if role in model.files
+    }
+    folders = tuple(map(str, model_set.folders))
+    place = {"source": model_set.source, "folders": folders, "files": files}
+    options = model_set.options.model_dump(mode="json", exclude_unset=True)
+    return manifest.model_copy(
+        update={"model": manifest.model.model_copy(update=place), "options": options}
+    )
 
 
 def model_record(

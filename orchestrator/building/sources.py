@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from orchestrator.building.context import Context, Detached, local_file_errors
-from orchestrator.building.request import BuildRequest
+from orchestrator.building.request import BuildRequest, relocated
 from orchestrator.building.reusable import Reuse, WantedEngine, find_reuse
 from orchestrator.building.reuse import describe_reuse, reuse_engine, reused_manifest
 from orchestrator.errors import Blocked, OrchestrateError
@@ -17,10 +17,14 @@ from orchestrator.store.engines import DamagedEntry, Entry, Store
 from orchestrator.store.identity import differences
 from orchestrator.store.manifest import Manifest
 from orchestrator.strategies.base import NotReusable
+from orchestrator.values import digest_of
+
+if TYPE_CHECKING:
+    from orchestrator.store.shared import SharedStore
 
 MAX_PARALLEL_BUILDS = 16
 
-SourceKind = Literal["store", "device", "build"]
+SourceKind = Literal["store", "registry", "device", "build"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ class ResolvedEngine:
     error: OrchestrateError | None = None
     checked_on: str | None = None
     """The host that runs a reused engine, if its checks must be repeated."""
+
+    @property
+    def existed(self) -> bool:
+        """Whether it is, or would be, there without a build: what results call `cached`."""
+        return self.source in ("store", "registry")
 
     def stored_as(self, entry: Entry) -> "ResolvedEngine":
         return replace(self, entry=entry, manifest=entry.manifest)
@@ -127,8 +136,43 @@ class ReuseSource(EngineSource):
         return must_build
 
 
+class RegistrySource(EngineSource):
+    kind = "registry"
+    host = None
+
+    def __init__(self, manifest: Manifest, shared: "SharedStore", context: Context) -> None:
+        self._manifest, self._shared, self._context = manifest, shared, context
+
+    def preview(self) -> ResolvedEngine:
+        reason = f"it would be pulled from {self._shared.engines.address}"
+        return ResolvedEngine("registry", manifest=self._manifest, reason=reason)
+
+    def fetch(self) -> ResolvedEngine:
+        registry, context = self._shared.engines, self._context
+        entry = registry.pull(self._manifest, context.store, context.reporter)
+        return ResolvedEngine("registry", reason=f"pulled from {registry.address}").stored_as(entry)
+
+    def falls_back(self, error: OrchestrateError) -> bool:
+        self._shared.note_failed_pull(self._manifest, error, self._context.reporter)
+        return True
+
+
+def registry_sources(wanted: WantedEngine, context: Context) -> Iterator[EngineSource]:
+    """The registry, if it has the engine."""
+    if not (shared := context.shared) or context.force:
+        return
+    if not (found := shared.find(digest_of(wanted.identity), context.reporter)):
+        return
+    if mismatch := build_mismatch(found.build.tensorrt, wanted.tensorrt):
+        context.reporter.note(f"The registry's engine was {mismatch}.")
+        return
+    # The registry does not get to choose the name of a file in the store.
+    manifest = found.delivered_as(wanted.file, wanted.model.name)
+    yield RegistrySource(relocated(manifest, wanted.model_set, wanted.model), shared, context)
+
+
 def sources_for(request: BuildRequest, context: Context) -> Iterator[EngineSource]:
-    """Reuse, else a build. It looks at the store only when iterated, so a cached build does not."""
+    """The registry, reuse, else a build. Each is looked at only once it is needed."""
     plan = request.plan
     wanted = WantedEngine(
         request.model_set,
@@ -138,6 +182,7 @@ def sources_for(request: BuildRequest, context: Context) -> Iterator[EngineSourc
         request.tensorrt,
         plan.environment.has_gpu,
     )
+    yield from registry_sources(wanted, context)
     if reuse := find_reuse(wanted, context):
         yield ReuseSource(reuse, plan, context)
     yield BuildSource(request, context)
@@ -158,7 +203,7 @@ def get_or_build(
                     return stored
                 try:
                     with local_file_errors(context.store.root):
-                        return source.fetch()
+                        return _shared(source.fetch(), context)
                 except OrchestrateError as error:
                     failures.append(ResolvedEngine(source.kind, source.host, error=error))
                     if not source.falls_back(error):
@@ -189,6 +234,13 @@ def build_lock(key: str, context: Context) -> Iterator[None]:
 
     with local_file_errors(context.store.root), context.store.lock_key(key, before_waiting):
         yield
+
+
+def _shared(found: ResolvedEngine, context: Context) -> ResolvedEngine:
+    """Push an entry that was made here. One from a device is not vouched for to the team."""
+    if context.shared and found.entry and found.source in ("store", "build"):
+        context.shared.push_engine(found.entry, context.reporter)
+    return found
 
 
 def _from_store(wanted: StoreQuery, context: Context) -> ResolvedEngine | None:

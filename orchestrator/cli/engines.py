@@ -9,20 +9,24 @@ import typer
 from orchestrator.cli import flags
 from orchestrator.cli.common import command, subcommands
 from orchestrator.cli.console import Console, table
+from orchestrator.errors import InputError
 from orchestrator.options import OPTIONS
 from orchestrator.text import format_bytes
 from orchestrator.values import number_in
 
 if TYPE_CHECKING:
-    from orchestrator.store.engines import Entry
+    from orchestrator.store.manifest import Manifest
+    from orchestrator.store.transfers import TransferResult
 
-app = subcommands("List, verify, export and remove stored engines.")
+app = subcommands("List, verify, share, export and remove stored engines.")
 timing_app = subcommands("Export and import the timing caches that make rebuilds quick.")
 
 Engine = Annotated[
     str, typer.Argument(help="An engine's file, the start of its key, or its model.")
 ]
 Archive = Annotated[Path, typer.Argument(help="A zip file.")]
+_Found = tuple[list[dict[str, Any]], dict[str, str]]
+"""Engines as JSON, and what is wrong with each damaged key."""
 
 _COLUMNS = (
     "key",
@@ -40,30 +44,46 @@ _COLUMNS = (
 
 @app.command("list")
 @command
-def list_(console: Console) -> None:
+def list_(
+    console: Console,
+    remote: Annotated[bool, typer.Option("--remote", help="List the registry's instead.")] = False,
+) -> None:
     """List the stored engines, newest first, and report damaged ones."""
-    from orchestrator.store.engines import Entry
-    from orchestrator.store.search import SHORT_KEY
-
-    found = [console.store.verified(entry) for entry in console.store.entries()]
-    engines = [_listed(entry) for entry in found if isinstance(entry, Entry)]
-    damaged = [
-        {"key": e.folder.name, "problem": e.problem} for e in found if not isinstance(e, Entry)
-    ]
-    for entry in damaged:
-        console.reporter.warn(
-            f"{entry['key'][:SHORT_KEY]} is damaged: {entry['problem']}. "
-            "`orchestrate engines prune` removes it."
-        )
+    engines, damaged = _in_registry(console) if remote else _in_store(console)
     rows = [_row(engine) for engine in engines]
     console.show(
-        {"engines": engines, "damaged": damaged},
+        {
+            "engines": engines,
+            "damaged": [{"key": key, "problem": problem} for key, problem in damaged.items()],
+        },
         table(_COLUMNS, rows) if rows else "No engines are stored.",
     )
 
 
-def _listed(entry: "Entry") -> dict[str, Any]:
-    manifest = entry.manifest
+def _in_store(console: Console) -> _Found:
+    from orchestrator.store.engines import Entry
+    from orchestrator.store.search import SHORT_KEY
+
+    found = [console.store.verified(entry) for entry in console.store.entries()]
+    damaged = {e.folder.name: e.problem for e in found if not isinstance(e, Entry)}
+    for key, problem in damaged.items():
+        console.reporter.warn(
+            f"{key[:SHORT_KEY]} is damaged: {problem}. `orchestrate engines prune` removes it."
+        )
+    return [_listed(e.manifest, e.engine) for e in found if isinstance(e, Entry)], damaged
+
+
+def _in_registry(console: Console) -> _Found:
+    from orchestrator.store.transfers import registry_of
+
+    registry = registry_of(console.config.store)
+    listing = registry.listing()
+    for problem in listing.damaged.values():
+        console.reporter.warn(problem)
+    return [_listed(m, registry.reference(m.key)) for m in listing.manifests], listing.damaged
+
+
+def _listed(manifest: "Manifest", place: Path | str) -> dict[str, Any]:
     return {
         "key": manifest.key,
         "model": manifest.model.name,
@@ -76,7 +96,7 @@ def _listed(entry: "Entry") -> dict[str, Any]:
         "input_shapes": [t.shape for t in manifest.engine.tensors if t.direction == "input"],
         "latency_ms": number_in(manifest.check("latency").figures, "median_ms"),
         "created": manifest.created.isoformat(timespec="seconds"),
-        "engine": str(entry.engine),
+        "engine": str(place),
     }
 
 
@@ -135,6 +155,58 @@ def verify(
     document = {"checks": {name: check.model_dump() for name, check in checks.items()}}
     console.show(document, [engine, *describe_checks(checks)])
     return int(any(check.status == "failed" for check in checks.values()))
+
+
+@app.command()
+@command
+def push(
+    console: Console,
+    engines: Annotated[
+        list[str] | None, typer.Argument(metavar="ENGINE...", help="Files, keys or models.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Push the whole store.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the registry's copy.")] = False,
+) -> None:
+    """Push engines to the registry. A build pushes its own.
+
+    \b
+    Examples:
+      orchestrate engines push yolov4-416
+      orchestrate engines push --all
+    """
+    from orchestrator import api
+
+    if everything == bool(engines):
+        raise InputError("It is not clear what to push.", "Name engines, or else give --all.")
+    config, listener = console.config_path, console.reporter.listener
+    results = api.push_engines(engines or None, force=force, config=config, listener=listener)
+    _show_transfers(console, results)
+
+
+@app.command()
+@command
+def pull(
+    console: Console,
+    engines: Annotated[list[str], typer.Argument(metavar="ENGINE...", help="Keys or models.")],
+) -> None:
+    """Pull engines from the registry into the store. A build pulls what it needs.
+
+    \b
+    Example:
+      orchestrate engines pull 3fa9c1d2e4b5
+    """
+    from orchestrator import api
+
+    config, listener = console.config_path, console.reporter.listener
+    _show_transfers(console, api.pull_engines(engines, config=config, listener=listener))
+
+
+def _show_transfers(console: Console, results: "list[TransferResult]") -> None:
+    from orchestrator.store.search import SHORT_KEY
+
+    rows = [(result.key[:SHORT_KEY], result.model, result.status) for result in results]
+    lines = table(("key", "model", "status"), rows) if rows else ["No engines are stored."]
+    console.show({"engines": [asdict(result) for result in results]}, lines)
 
 
 @app.command()

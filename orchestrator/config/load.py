@@ -18,6 +18,7 @@ from orchestrator.config.hosts import (
     ImageSettings,
     is_name,
 )
+from orchestrator.config.store import StoreSettings
 from orchestrator.config.validation import validate
 from orchestrator.errors import InputError, suggest
 from orchestrator.options import Options
@@ -45,6 +46,7 @@ class ModelEntry(Options):
 
 class _Document(Setting):
     version: int = FORMAT_VERSION
+    store: dict[str, Any] = {}
     images: dict[str, Any] = {}
     hosts: dict[str, dict[str, Any]] = {}
     groups: dict[str, tuple[str, ...]] = {}
@@ -66,6 +68,7 @@ class Config:
     """The names of the hosts that the inventory has."""
     ungrouped: tuple[str, ...] | None = None
     """Those that it puts in no group. Like `all`, that can be named, but is not listed."""
+    store: StoreSettings = field(default_factory=StoreSettings)
 
     @property
     def local_host(self) -> Host:
@@ -107,7 +110,9 @@ def find_config() -> Path | None:
 def load_config(path: Path | None = None) -> Config:
     """Read `path`, else the nearest file from the working folder upward, else nothing."""
     path = path or find_config()
-    return parse_config(read_toml(path), path.absolute()) if path else Config()
+    if not path:
+        return Config(store=StoreSettings().with_environment(FILE_NAME))
+    return parse_config(read_toml(path), path.absolute())
 
 
 def parse_config(values: Mapping[str, Any], path: Path) -> Config:
@@ -129,6 +134,7 @@ def parse_config(values: Mapping[str, Any], path: Path) -> Config:
     for name in (*document.hosts, *document.groups, *document.models):
         _check_name(name, path)
     images = _read_table(ImageSettings, document.images, path, "images")
+    store = _read_table(StoreSettings, document.store, path, "store").with_environment(path)
     hosts = {
         name: _read_host(name, document.hosts.get(name, {}), listed.get(name), images, path)
         for name in names
@@ -149,6 +155,7 @@ def parse_config(values: Mapping[str, Any], path: Path) -> Config:
         fleet=fleet,
         in_inventory=frozenset(listed),
         ungrouped=ungrouped,
+        store=store,
     )
 
 

@@ -1,4 +1,4 @@
-"""Where a needed engine comes from: a device that has it, else reuse, else a build on a host."""
+"""Where a needed engine comes from: the registry, a device, reuse, else a build on a host."""
 
 import itertools
 from collections import defaultdict
@@ -17,6 +17,7 @@ from orchestrator.building.sources import (
     ReuseSource,
     get_or_build,
     preview,
+    registry_sources,
 )
 from orchestrator.config.deploy import DeploySettings
 from orchestrator.errors import Blocked, BuildFailed, OrchestrateError, Unreachable
@@ -94,6 +95,10 @@ class EngineResolver:
             context.reporter.done()
 
     def _sources(self, engine: DesiredEngine, context: Context) -> Iterator[EngineSource]:
+        wanted = WantedEngine(
+            engine.model_set, engine.model, engine.identity, engine.file, engine.tensorrt
+        )
+        yield from registry_sources(wanted, context)
         if context.config.fleet.take_from_devices:
             copies = _builders_first(
                 (device, file)
@@ -102,9 +107,6 @@ class EngineResolver:
             )
             for device, file in copies[:MAX_HOSTS_TRIED]:
                 yield DeviceSource(device, file, engine.file, context)
-        wanted = WantedEngine(
-            engine.model_set, engine.model, engine.identity, engine.file, engine.tensorrt
-        )
         reuse = find_reuse(wanted, context, self._live)
         if reuse and not reuse.carryover.needs_run:
             yield ReuseSource(reuse, None, context)

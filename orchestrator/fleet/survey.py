@@ -212,7 +212,7 @@ def open_fleet(
     selected = apply_limit(deployments, [limit] if isinstance(limit, str) else limit, config)
     bandwidth = Bandwidth(settings.bandwidth) if settings.bandwidth else None
     with Connections(prompter) as connections, Connections() as unattended:
-        context = Context(config, connections, Reporter(listener), bandwidth=bandwidth)
+        context = Context.of(config, connections, Reporter(listener), bandwidth=bandwidth)
         yield FleetSession(context, Project(config), deployments, selected, unattended)
 
 

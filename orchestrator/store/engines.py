@@ -20,7 +20,7 @@ from orchestrator.store.manifest import Manifest, read_manifest
 from orchestrator.store.timing import TimingCaches
 
 FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
+MANIFEST_FILE = "manifest.json"
 _KEYS = "[0-9a-f]" * 64
 
 
@@ -77,7 +77,7 @@ class Store:
         folder = self._engines / manifest.key
         with self.scratch() as scratch:
             staged = scratch / "entry"
-            write_atomically(staged / _MANIFEST, manifest.to_json())
+            write_atomically(staged / MANIFEST_FILE, manifest.to_json())
             for name, path in files.items():
                 sync(path)
                 path.replace(staged / name)
@@ -97,7 +97,7 @@ class Store:
         if manifest != entry.manifest:
             with suppress(OSError), locked(self._engines):
                 if _read(entry.folder) == entry:
-                    write_atomically(entry.folder / _MANIFEST, manifest.to_json())
+                    write_atomically(entry.folder / MANIFEST_FILE, manifest.to_json())
         return Entry(entry.folder, manifest)
 
     def remove(self, folder: Path) -> None:
@@ -143,7 +143,7 @@ class Store:
 
 def _read(folder: Path) -> Entry | DamagedEntry:
     try:
-        manifest = read_manifest(folder / _MANIFEST)
+        manifest = read_manifest(folder / MANIFEST_FILE)
     except InputError:
         return DamagedEntry(folder, "its manifest cannot be read")
     if manifest.key != folder.name:

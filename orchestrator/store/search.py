@@ -10,7 +10,7 @@ from orchestrator.store.engines import DamagedEntry, Entry, Store
 from orchestrator.store.manifest import Manifest, manifest_path, read_manifest
 
 SHORT_KEY = 12
-_SHORTEST_KEY = 4
+SHORTEST_KEY = 4
 
 
 def find_engine(reference: str | Path, store: Store) -> tuple[Manifest, Path]:
@@ -25,13 +25,12 @@ def find_engine(reference: str | Path, store: Store) -> tuple[Manifest, Path]:
         entry
         for entry in entries
         if text in (entry.manifest.model.name, entry.manifest.engine.file, str(entry.engine))
-        or (len(text) >= _SHORTEST_KEY and entry.manifest.key.startswith(text))
+        or (len(text) >= SHORTEST_KEY and entry.manifest.key.startswith(text))
     ]
     if len(matches) == 1:
         return matches[0].manifest, matches[0].engine
     if matches:
-        keys = ", ".join(entry.manifest.key[:SHORT_KEY] for entry in matches[:10])
-        raise InputError(f"{len(matches)} engines match {text!r}.", f"Name one by its key: {keys}.")
+        raise ambiguous(text, [entry.manifest.key for entry in matches])
     if path.is_file():
         raise InputError(
             f"{path} has no manifest beside it.", "Name an engine that orchestrate built."
@@ -39,6 +38,11 @@ def find_engine(reference: str | Path, store: Store) -> tuple[Manifest, Path]:
     names = {entry.manifest.model.name for entry in entries}
     hint = suggest(text, names) if names else "Give an engine's path, or build one first."
     raise InputError(f"No engine matches {text!r}.", hint)
+
+
+def ambiguous(name: str, keys: list[str]) -> InputError:
+    some = ", ".join(key[:SHORT_KEY] for key in keys[:10])
+    return InputError(f"{len(keys)} engines match {name!r}.", f"Name one by its key: {some}.")
 
 
 def prunable(store: Store, keep: int, older_than_days: float) -> Iterator[Entry | DamagedEntry]:

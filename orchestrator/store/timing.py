@@ -8,7 +8,7 @@ import hashlib
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,13 +37,24 @@ class TimingCaches:
                     path.unlink()
         return copies
 
-    def store_merged(self, fingerprint: Fingerprint, merged: Path, sent: Iterable[Path]) -> None:
-        """Caches only save time, so one that is absent or cannot be kept fails no build."""
+    def names(self, fingerprint: Fingerprint) -> set[str]:
+        return {path.name for path in (self._folder / fingerprint.id).glob("*.cache")}
+
+    def add(self, fingerprint: Fingerprint, content: bytes) -> Path:
+        return self._write(fingerprint.id, content)
+
+    def store_merged(self, fingerprint: Fingerprint, merged: Path, read: Collection[str]) -> bool:
+        """Keep a build's cache in place of those that it `read`, and return whether it was kept.
+
+        Caches only save time, so one that is absent or cannot be kept fails no build.
+        """
         with suppress(OSError):
             if 0 < merged.stat().st_size <= MAX_CACHE_BYTES:
-                kept = self._write(fingerprint.id, merged.read_bytes())
-                for name in {path.name for path in sent} - {kept.name}:
+                kept = self.add(fingerprint, merged.read_bytes())
+                for name in self.names(fingerprint).intersection(read) - {kept.name}:
                     kept.with_name(name).unlink(missing_ok=True)
+                return True
+        return False
 
     def export_to(self, archive: Path) -> int:
         """Write every cache into one zip file, and return how many there were."""
@@ -80,5 +91,9 @@ class TimingCaches:
         return path
 
 
+def cache_name(sha256: str) -> str:
+    return f"{sha256[:16]}.cache"
+
+
 def _name_for(content: bytes) -> str:
-    return f"{hashlib.sha256(content).hexdigest()[:16]}.cache"
+    return cache_name(hashlib.sha256(content).hexdigest())

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from orchestrator.arrays import Tensors
 from orchestrator.data.files import DataSource, list_images, spread_samples
 from orchestrator.errors import BuildFailed
-from orchestrator.events import BuildLog
+from orchestrator.events import BuildLog, Reporter
 from orchestrator.files import Digest, sha256_of
 from orchestrator.formats.base import Model, Route
 from orchestrator.options import OPTIONS, Options, Precision
@@ -19,6 +19,14 @@ from orchestrator.values import Check
 if TYPE_CHECKING:
     from orchestrator.graph.graph import Graph
     from orchestrator.job_format import BuilderResult, BuildSpec
+
+
+class SharedWork(Protocol):
+    """Exchanges a folder `KIND/KEY` of the store with the team. Neither method fails."""
+
+    def pull_work(self, folder: Path, reporter: Reporter) -> None: ...
+
+    def push_work(self, folder: Path, reporter: Reporter) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class BuildInputs:
     log: BuildLog = field(default_factory=BuildLog)
     with_original_paths: Callable[[str], str] = str
     """Turns the paths of a build's copies, in a message, into those of the user's files."""
+    shared: SharedWork | None = None
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,10 @@ class Int8Attempts(Attempts):
             inputs.log.warn(*self._sent.warnings)
         cache = options.calib if options.calib and not options.calib.is_dir() else None
         images, folder = data.calibration if data else (), inputs.store / "calibration"
-        self._use(Calibration(model, route, self._reference, images, cache, folder, digest))
+        calibration = Calibration(model, route, self._reference, images, cache, folder, digest)
+        if inputs.shared:
+            inputs.shared.pull_work(calibration.folder, reporter)
+        self._use(calibration)
 
     def _use(self, calibration: Calibration) -> None:
         self._calibration, data = calibration, self._data
@@ -124,6 +127,8 @@ class Int8Attempts(Attempts):
     ) -> Attempt | Accepted:
         with self._inputs.log.stage("verifying"):
             report = self.judge(self._last, out, outputs, result.layers)
+        if shared := self._inputs.shared:
+            shared.push_work(self._calibration.folder, self._reporter)
         if report.status != "failed":
             self._inputs.log.warn(*report.warnings)
             return Accepted({"int8": report.as_check()}, report.calibration.model_dump())

@@ -110,7 +110,7 @@ class _CompareRun:
                 found = get_or_build(request, sources_for(request, context), context)
             finally:
                 context.reporter.done()
-            was_stored.append(found.source == "store")
+            was_stored.append(found.existed)
             if found.error:
                 self.rows[variant] = _stopped(variant, found.error)
                 continue
@@ -122,7 +122,7 @@ class _CompareRun:
                 notes.append(f"the model has Q/DQ nodes, so it is built as {precision}")
             self.rows[variant] = VariantResult(
                 variant,
-                "cached" if found.source == "store" else "built",
+                "cached" if found.existed else "built",
                 manifest=manifest,
                 notes=tuple(filter(None, notes)),
             )
