@@ -1,6 +1,7 @@
 """Checking from a target's facts whether it can build, with a fix for each finding."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Literal
@@ -23,6 +24,7 @@ from orchestrator.platforms.hardware import (
     lacks_dla_compiler,
 )
 from orchestrator.platforms.installations import docker_obstacle
+from orchestrator.remote.transports.connections import Connections
 
 COMFORTABLE_MEMORY_MIB = 4096
 COMFORTABLE_DISK_MIB = 2048
@@ -40,8 +42,11 @@ class Finding:
     fix: str | None = None
 
 
-def examine(target: Target) -> list[Finding]:
+def examine(target: Target, connections: Connections | None = None) -> list[Finding]:
     """Report the state or the faults of each topic, and last whether a build can be planned."""
+    if target.host.kubernetes:
+        assert connections
+        return [*_pool(target, connections), _verdict(target)]
     checks = (_clock, _board, _bindings, _dla, _resources, _docker)
     faults = [] if target.portable else [fault for check in checks for fault in check(target)]
     topics = describe(target.facts)
@@ -118,6 +123,38 @@ def _verdict(target: Target) -> Finding:
     except OrchestrateError as error:
         return failure("build", error)
     return Finding("ok", "build", environment.reason)
+
+
+def _pool(target: Target, connections: Connections) -> Iterator[Finding]:
+    """The probe's pod has already pulled an image and reached the registry."""
+    from orchestrator.remote.kubernetes.images import builder_image
+    from orchestrator.remote.kubernetes.job_files import JobFiles
+
+    host, cluster = target.host, connections.cluster(target.host)
+    topics = describe(target.facts)
+    yield from (Finding("ok", topic, topics[topic]) for topic in ("system", "gpu", "memory"))
+    if missing := cluster.missing_rights():
+        yield failure("rights", cluster.lacks(missing))
+    else:
+        yield Finding("ok", "rights", f"all that builds need, in {cluster.namespace}")
+    if (nodes := cluster.nodes()) is None:
+        text = "They may not be listed, so one that differs shows only when a build gets it."
+        fix = "kubectl create clusterrole list-nodes --verb list --resource nodes  # and bind it"
+        yield Finding("warning", "nodes", text, fix)
+    else:
+        yield Finding("ok", "nodes", f"{len(nodes)} selected, and their labels agree")
+    try:
+        (files := JobFiles(host)).require_push()
+        yield Finding("ok", "registry", f"this machine and pods may push to {files.address}")
+    except OrchestrateError as error:
+        yield failure("registry", error)
+    with suppress(OrchestrateError):  # The verdict says why nothing can be planned.
+        environment = choose_environment(target, Options(), "trt8")
+        try:
+            yield Finding("ok", "image", builder_image(host, environment).reference)
+        except OrchestrateError as error:
+            level: Literal["problem", "warning"] = "problem" if host.tensorrt else "warning"
+            yield Finding(level, "image", error.cause, error.remedy)
 
 
 def _clock(target: Target) -> Iterator[Finding]:

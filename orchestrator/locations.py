@@ -13,9 +13,9 @@ def bundled(folder: Literal["builders", "images", "plugins", "targets"]) -> Path
     return (in_wheel if in_wheel.is_dir() else PACKAGE.parent) / folder
 
 
-def runtime_sources() -> dict[str, Path]:
-    """The runtime's files, by their paths from the folder that Python finds the package in."""
-    package = PACKAGE.parent / "orchestrate_runtime"
+def package_sources(name: Literal["orchestrate_runtime", "orchestrate_oci"]) -> dict[str, Path]:
+    """The files of a package that travels, by their paths from the folder that holds it."""
+    package = PACKAGE.parent / name
     return {f"{package.name}/{path.name}": path for path in sorted(package.glob("*.py"))}
 
 

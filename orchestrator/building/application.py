@@ -13,10 +13,10 @@ from orchestrator.platforms.environment import application_environment
 from orchestrator.platforms.facts import Environment, Target
 from orchestrator.remote.jobs.failures import explain_message
 from orchestrator.remote.jobs.job import PYTHON, Job, Launcher
+from orchestrator.remote.jobs.queue import JobQueue
 from orchestrator.remote.jobs.scripts import parse_reply, read_reply
-from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.docker.runner import DockerRunner, gpu_access
-from orchestrator.remote.runners.native import NativeLauncher
+from orchestrator.remote.runners.native import NativeRunner
 from orchestrator.text import printable
 from orchestrator.values import Check, Record
 
@@ -39,9 +39,9 @@ class _LoadResult(Record):
 class _OutsideImageRunner(DockerRunner):
     """Pulls the image, but starts the job natively, since the image may have no Python."""
 
-    def open(self, workdir: Workdir, reporter: Reporter) -> Launcher:
-        super().open(workdir, reporter)
-        return NativeLauncher(workdir.transport)
+    def open(self, queue: JobQueue, reporter: Reporter) -> Launcher:
+        super().open(queue, reporter)
+        return NativeRunner(self.target, self.environment).open(queue, reporter)
 
 
 def check_application(

@@ -56,7 +56,8 @@ def convert_natively(plan: Plan, context: Context, scratch: Path) -> ConvertedMo
 
 def uff_target(plan: Plan, context: Context) -> Target:
     """A UFF file is portable, so it is made on `--via`, else an x86 target, else this machine."""
-    if not plan.options.via and plan.target.facts.architecture == "x86_64":
+    is_x86_machine = plan.target.facts.architecture == "x86_64" and not plan.target.host.kubernetes
+    if is_x86_machine and not plan.options.via:
         return plan.target
     return one_target(plan.options.via or "local", "--via", context)
 

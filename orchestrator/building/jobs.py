@@ -13,8 +13,8 @@ from orchestrator.platforms.facts import Environment
 from orchestrator.platforms.hardware import check_resources
 from orchestrator.remote.jobs.failures import explain
 from orchestrator.remote.jobs.job import Job, JobStatus
+from orchestrator.remote.jobs.queue import open_queue
 from orchestrator.remote.jobs.scripts import bad_reply, call_script
-from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.base import Runner
 from orchestrator.remote.transports.base import reconnecting
 from orchestrator.values import digest_of
@@ -50,33 +50,33 @@ def run_job(
     A job that succeeded and was never collected is not run again, unless `fresh` is set.
     """
     host, reporter = runner.target.host, context.reporter
-    workdir = Workdir(context.connections.open(host), context.bandwidth)
-    before = workdir.status(job.id)
+    queue = open_queue(host, context.connections, context.bandwidth)
+    before = queue.status(job.id)
     fresh = fresh or before.collected
     setup_job = runner.setup_job
     # Work that is under way has already taken its share of the disk and memory.
-    under_way = before.is_active or (setup_job and workdir.status(setup_job).is_active)
+    under_way = before.is_active or (setup_job and queue.status(setup_job).is_active)
     if not under_way and (fresh or before.state != "succeeded"):
         input_bytes = sum(path.stat().st_size for path in job.inputs.values())
         check_resources(runner.target, runner.environment, input_bytes)
     where = host.name if host.name in context.config.hosts else host.ssh or host.name
     if setup_job:
         context.running[setup_job] = where
-    launcher = runner.open(workdir, reporter)
+    launcher = runner.open(queue, reporter)
     if setup_job:
         context.running.pop(setup_job, None)
     reporter.stage(f"submitting to {host.name}")
-    status = workdir.submit(job, launcher, reporter, fresh=fresh)
+    status = queue.submit(job, launcher, reporter, fresh=fresh)
     context.running[job.id] = where
     if context.detach and status.state != "succeeded":
         raise Detached(f"job {job.id} on {host.name}")
     meanwhile()
-    status = workdir.wait(job.id, reporter)
+    status = queue.wait(job.id, reporter)
     context.running.pop(job.id, None)
 
     reporter.stage("collecting")
     folder = scratch / job.id
-    workdir.collect(job.id, folder, reporter)
+    queue.collect(job.id, folder, reporter)
     result, failure = read_result(folder), None
     error = result.error if isinstance(result, BuilderResult) else None
     if error or status.state != "succeeded":
@@ -91,7 +91,7 @@ def run_job(
 def mark_collected(job: Job, runner: Runner, context: Context) -> None:
     """Let the target prune a job. Until then, a rerun collects it and does not build again."""
     with suppress(OrchestrateError):  # Losing the link now takes nothing from the result.
-        Workdir(context.connections.open(runner.target.host)).mark_collected(job.id)
+        open_queue(runner.target.host, context.connections).mark_collected(job.id)
 
 
 def job_id(
@@ -154,7 +154,8 @@ def run_engine(
 
 def _is_engine_fault(done: JobResult, runner: Runner, context: Context) -> bool:
     """The device's script decides, since a rollout must apply the same rule with no host."""
-    transport = context.connections.open(runner.target.host)
+    host = runner.target.host
+    transport = context.connections.open(context.config.local_host if host.kubernetes else host)
     error = done.result.error and {"stage": done.result.error.stage}
     request = {"error": error, "exit_code": done.status.exit_code}
     reply = reconnecting(lambda: call_script(transport, "load_check.judge", request))

@@ -137,7 +137,10 @@ def run_builds(groups: Sequence[BuildGroup], context: Context) -> list[list[Buil
     """Groups with the same first engine run in turn, so that one host builds for them all."""
     hosts: dict[str, str] = {}
     for group in groups:
-        hosts.setdefault(group.requests[0].key, group.target.host.name)
+        key, host = group.requests[0].key, group.target.host
+        hosts.setdefault(
+            key, key if host.kubernetes else host.name
+        )  # A cluster queues them itself.
     try:
         return map_by_host(
             _GroupBuilder(context).build,

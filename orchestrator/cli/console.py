@@ -76,7 +76,8 @@ class Console:
     def resolve_targets(self, names: Sequence[str]) -> list[Resolved]:
         from orchestrator.remote.targets import resolve_targets
 
-        return resolve_targets(names, self.config, self.connections, reporter=self.reporter)
+        config, connections = self.config, self.connections
+        return resolve_targets(names, config, connections, fresh=True, reporter=self.reporter)
 
     def workdir(self, host: Host) -> Workdir:
         from orchestrator.remote.jobs.workdir import Workdir

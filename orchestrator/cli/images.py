@@ -10,12 +10,13 @@ import typer
 from orchestrator.cli import flags
 from orchestrator.cli.common import command, subcommands
 from orchestrator.cli.console import Console, table
-from orchestrator.errors import Blocked, OrchestrateError
+from orchestrator.errors import Blocked, InputError, OrchestrateError
 from orchestrator.events import Reporter
 from orchestrator.options import Options
 from orchestrator.text import format_bytes
 
 if TYPE_CHECKING:
+    from orchestrator.config.hosts import Host
     from orchestrator.images.recipe import Recipe
     from orchestrator.platforms.facts import Target
 
@@ -96,18 +97,33 @@ def build(console: Console, name: Name = None, targets: flags.Targets = None) ->
 
 @app.command()
 @command
-def push(console: Console, targets: flags.Targets, name: Name = None) -> int:
-    """Build an image with this machine's Docker, and send it to a target that has no internet.
+def push(
+    console: Console,
+    targets: flags.Targets = None,
+    name: Name = None,
+    registry: Annotated[
+        str | None, typer.Option(metavar="REPOSITORY", help="Push it there, for Kubernetes.")
+    ] = None,
+) -> int:
+    """Build an image with this machine's Docker, and send it to a target or a registry.
 
+    A target may then have no internet. For a Kubernetes pool, it goes to the pool's registry.
     A Jetson's image needs an Arm machine, Docker Desktop, or qemu-user-static.
 
     \b
     Examples:
       orchestrate images push --target gate-1
+      orchestrate images push trt10 --registry registry.example.com/vision/engines
     """
     from orchestrator.remote.runners.docker.image_cache import platform_of, send_image
     from orchestrator.remote.runners.docker.image_jobs import build_image, describe_image
+    from orchestrator.remote.targets import hosts_named
 
+    if bool(targets) == bool(registry):
+        raise InputError("It is not clear where to push.", "Give either --target or --registry.")
+    hosts = hosts_named(targets or [], console.config)
+    if registry or any(host.kubernetes for host in hosts):
+        return _push_to_registries(console, name, registry, hosts)
     here = console.workdir(console.config.local_host)
 
     def push_to(target: Target, reporter: Reporter) -> TargetOutput:
@@ -154,6 +170,48 @@ def prune(
         return {"removed": tags}, lines or ["Nothing to remove."]
 
     return _on_each(console, targets, prune_on)
+
+
+def _push_to_registries(
+    console: Console, name: str | None, registry: str | None, pools: list[Host]
+) -> int:
+    """To `registry`, or else to that of each pool. One with no image cannot be probed."""
+    from orchestrator.config.load import LOCAL
+    from orchestrator.config.store import checked_repository
+    from orchestrator.images.catalogue import find_image
+    from orchestrator.images.recipe import recipe_for, tag_in_registry
+    from orchestrator.remote.kubernetes.images import declared_image, image_registry
+    from orchestrator.remote.runners.docker.image_cache import platform_of, push_image
+    from orchestrator.remote.runners.docker.image_jobs import build_image
+
+    def recipe_of(host: Host) -> Recipe:
+        if not (image := find_image(name) if name else host.kubernetes and declared_image(host)):
+            raise InputError(
+                "Which image is to be pushed?", "Name one from `orchestrate images list`."
+            )
+        return recipe_for(image, host.images)
+
+    if not all(host.kubernetes for host in pools):
+        raise InputError("The targets are both machines and pools.", "Push to each kind in turn.")
+    local = console.config.local_host
+    places = [(image_registry(host), recipe_of(host)) for host in pools]
+    if registry:
+        places = [(registry, recipe_of(local.model_copy(update={"images": console.config.images})))]
+    references = {
+        f"{checked_repository(text, '--registry')}:{tag_in_registry(recipe.tag)}": recipe
+        for text, recipe in places
+    }
+
+    def push_from(target: Target, reporter: Reporter) -> TargetOutput:
+        here = console.workdir(local)
+        for reference, recipe in references.items():
+            platform = "linux/amd64" if recipe.image.architecture == "x86_64" else "linux/arm64"
+            foreign = None if platform == platform_of(here.transport) else platform
+            build_image(recipe, local.images, here, reporter, foreign)
+            push_image(recipe.tag, reference, here.transport, reporter)
+        return {"pushed": list(references)}, [f"Pushed {each}." for each in references]
+
+    return _on_each(console, [LOCAL], push_from)
 
 
 def _list_catalogue(console: Console) -> None:

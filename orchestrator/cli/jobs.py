@@ -17,7 +17,7 @@ from orchestrator.errors import BuildFailed, OrchestrateError
 
 if TYPE_CHECKING:
     from orchestrator.remote.jobs.listing import FoundJob, JobListing
-    from orchestrator.remote.jobs.workdir import Workdir
+    from orchestrator.remote.jobs.queue import JobQueue
 
 app = subcommands("List, follow and cancel the jobs on targets.")
 
@@ -62,8 +62,8 @@ def logs(console: Console, job_id: JobId, target: flags.Targets = None) -> None:
     Examples:
       orchestrate jobs logs 3fa9
     """
-    job, workdir = _find(console, job_id, target)
-    log = workdir.logs(job.status.id)
+    job, queue = _find(console, job_id, target)
+    log = queue.logs(job.status.id)
     console.show({"job": job.to_json(), "log": log}, log.splitlines())
 
 
@@ -78,10 +78,10 @@ def wait(console: Console, job_id: JobId, target: flags.Targets = None) -> None:
     """
     from orchestrator.remote.jobs.failures import explain
 
-    job, workdir = _find(console, job_id, target)
+    job, queue = _find(console, job_id, target)
     reporter = console.reporter.about(job.status.title or job.status.id)
     try:
-        job = replace(job, status=workdir.wait(job.status.id, reporter))
+        job = replace(job, status=queue.wait(job.status.id, reporter))
     except KeyboardInterrupt:
         where = job.host.name if job.host.name in console.config.hosts else job.host.ssh or "local"
         stop = shlex.join(["orchestrate", "jobs", "cancel", job.status.id, "--target", where])
@@ -90,7 +90,8 @@ def wait(console: Console, job_id: JobId, target: flags.Targets = None) -> None:
         from orchestrator.remote.runners.docker.launcher import Containers
 
         console.on_failure = {"job": job.to_json()}
-        raise explain(job.status, Containers(workdir))
+        containers = None if job.host.kubernetes else Containers(console.workdir(job.host))
+        raise explain(job.status, containers)
     lines = [f"Job {job.status.id} on {job.host.name} succeeded."]
     lines += [f"Collect it with: {job.collect_with}"] if job.collect_with else []
     console.show({"job": job.to_json()}, lines)
@@ -107,17 +108,17 @@ def cancel(console: Console, job_id: JobId, target: flags.Targets = None) -> Non
     """
     from orchestrator.remote.runners.docker.launcher import discard_container
 
-    job, workdir = _find(console, job_id, target)
-    job = replace(job, status=workdir.cancel(job.status.id))
+    job, queue = _find(console, job_id, target)
+    job = replace(job, status=queue.cancel(job.status.id))
     name = f"Job {job.status.id} on {job.host.name}"
     if job.status.is_active:
         raise BuildFailed(
             f"{name} was told to stop, but has not yet.",
             "It may be stuck in the GPU's driver; if it stays so, restart the device.",
         )
-    if job.status.cancelled:
+    if job.status.cancelled and not job.host.kubernetes:
         with suppress(OrchestrateError):  # The job has stopped, whatever Docker now says.
-            discard_container(workdir, job.status.id)
+            discard_container(console.workdir(job.host), job.status.id)
     outcome = "is cancelled" if job.status.cancelled else f"had already ended: {job.status.state}"
     console.show({"job": job.to_json()}, f"{name} {outcome}.")
 
@@ -131,9 +132,11 @@ def _list_jobs(console: Console, targets: list[str] | None) -> JobListing:
     return list_jobs(hosts_named(targets or [LOCAL, *config.hosts], config), console.connections)
 
 
-def _find(console: Console, prefix: str, targets: list[str] | None) -> tuple[FoundJob, Workdir]:
+def _find(console: Console, prefix: str, targets: list[str] | None) -> tuple[FoundJob, JobQueue]:
+    from orchestrator.remote.jobs.queue import open_queue
+
     job = _list_jobs(console, targets).only(prefix)
-    return job, console.workdir(job.host)
+    return job, open_queue(job.host, console.connections)
 
 
 def _row(job: FoundJob) -> tuple[object, ...]:

@@ -40,7 +40,13 @@ def list_(
     hosts = [_summary(host, config) for host in config.hosts.values()]
     groups = {name: ",".join(names) or None for name, names in config.groups_by_host.items()}
     rows = [
-        (name, host.ssh, host.board, groups[name], "yes" if host.builder else None)
+        (
+            name,
+            "(kubernetes)" if host.kubernetes else host.ssh,
+            host.board,
+            groups[name],
+            "yes" if host.builder else None,
+        )
         for name, host in config.hosts.items()
     ]
     empty = "No hosts yet. Add one: orchestrate targets add NAME ssh://USER@HOST"
@@ -184,7 +190,7 @@ def doctor(console: Console, target: flags.Targets = None) -> int:
             findings, notes = [failure("target", each.error)], []
             code = max(code, each.error.exit_code)
         else:
-            findings, notes = examine(each), list(each.notes)
+            findings, notes = examine(each, console.connections), list(each.notes)
         able = can_build(findings)
         code = max(code, 0 if able else Blocked.exit_code)
         rows = [asdict(finding) for finding in findings]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from orchestrator.config.pools import PoolSettings
 from orchestrator.errors import Blocked
 from orchestrator.options import RunnerName
 from orchestrator.values import Setting
@@ -41,7 +42,7 @@ class ImageSettings(Setting):
 
 
 class Host(Setting):
-    """A machine that builds or runs engines."""
+    """A machine that builds or runs engines, or a pool of nodes that builds them."""
 
     name: str = Field(description="Taken from the table's name.")
     ssh: str | None = Field(None, description="ssh://USER@HOST:PORT or an alias; none is local.")
@@ -59,10 +60,11 @@ class Host(Setting):
     cache_gib: float = Field(2.0, ge=0, description="How much of old inputs to keep there.")
     memory_limit_mib: int | None = Field(None, ge=6, description="A cap on build containers.")
     images: ImageSettings = Field(ImageSettings(), description="Overrides of `[images]`.")
+    kubernetes: PoolSettings | None = Field(None, description="Makes it a pool in a cluster.")
 
     @property
     def is_local(self) -> bool:
-        return self.ssh is None
+        return self.ssh is None and self.kubernetes is None
 
     @property
     def obstacle(self) -> Blocked | None:

@@ -18,6 +18,7 @@ from orchestrator.config.hosts import (
     ImageSettings,
     is_name,
 )
+from orchestrator.config.pools import POOL_HOST_KEYS, PoolSettings
 from orchestrator.config.store import StoreSettings
 from orchestrator.config.validation import validate
 from orchestrator.errors import InputError, suggest
@@ -93,7 +94,7 @@ class Config:
         if name in self.groups:
             return [self.hosts[member] for member in self.groups[name]]
         if name == EVERY_HOST:
-            return [host for host in self.hosts.values() if not host.is_local]
+            return [host for host in self.hosts.values() if host.ssh is not None]
         if name == UNGROUPED and self.ungrouped is not None:
             return [self.hosts[member] for member in self.ungrouped]
         raise InputError(
@@ -136,7 +137,7 @@ def parse_config(values: Mapping[str, Any], path: Path) -> Config:
     images = _read_table(ImageSettings, document.images, path, "images")
     store = _read_table(StoreSettings, document.store, path, "store").with_environment(path)
     hosts = {
-        name: _read_host(name, document.hosts.get(name, {}), listed.get(name), images, path)
+        name: _read_host(name, document.hosts.get(name, {}), listed.get(name), images, store, path)
         for name in names
     }
     return Config(
@@ -196,7 +197,12 @@ def resolve_path(config_path: Path, written: Path | str) -> Path:
 
 
 def _read_host(
-    name: str, table: dict[str, Any], listed: "HostTable | None", shared: ImageSettings, path: Path
+    name: str,
+    table: dict[str, Any],
+    listed: "HostTable | None",
+    shared: ImageSettings,
+    store: StoreSettings,
+    path: Path,
 ) -> Host:
     own = validate(_Document, {"images": table.get("images", {})}, lambda _: f"{path}: {name}")
     images = _read_table(ImageSettings, own.images, path, f"hosts.{name}.images")
@@ -205,12 +211,31 @@ def _read_host(
         for key, value in images
         if key in images.model_fields_set
     }
+    keys = {**table, "name": name, "images": shared.model_copy(update=overrides)}
+    if "kubernetes" in table:
+        return _read_pool(keys, store, path)
     # Only `local` may go without an address: any other name is taken as an SSH alias.
     defaults = listed.keys if listed else {} if name == LOCAL else {"ssh": name}
-    values = {**defaults, **table, "name": name, "images": shared.model_copy(update=overrides)}
-    host = _read_table(Host, values, path, f"hosts.{name}")
+    host = _read_table(Host, {**defaults, **keys}, path, f"hosts.{name}")
     if listed and (fault := listed.fault_despite({key.replace("-", "_") for key in table})):
         return BlockedHost(**dict(host), cause=fault.cause, remedy=fault.remedy)
+    return host
+
+
+def _read_pool(keys: dict[str, Any], store: StoreSettings, path: Path) -> Host:
+    place = f"hosts.{keys['name']}"
+    if isinstance(table := keys["kubernetes"], dict):
+        pool = _read_table(PoolSettings, table, path, f"{place}.kubernetes")
+        keys = keys | {"kubernetes": pool.completed(store, f"{path}: {place}.kubernetes")}
+    host = _read_table(Host, keys, path, place)
+    if host.name == LOCAL:
+        raise InputError(f"{path}: {LOCAL!r} is this machine.", "Give the pool another name.")
+    if others := sorted(host.model_fields_set - POOL_HOST_KEYS):
+        raise InputError(
+            f"{path}: {place} is a Kubernetes pool, so it cannot have `{others[0]}`.",
+            "Remove that key. Beside `kubernetes`, a pool takes `tensorrt`, `builder`, `groups` "
+            "and `images`.",
+        )
     return host
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from orchestrator.export.engine import ExportedEngine, only_engine
 from orchestrator.export.folder import ExportFolder
-from orchestrator.locations import runtime_sources
+from orchestrator.locations import package_sources
 
 
 def python_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
@@ -26,4 +26,7 @@ def python_folder(engines: Sequence[ExportedEngine]) -> ExportFolder:
 
 
 def runtime_texts() -> dict[str, str]:
-    return {name: path.read_text(encoding="utf-8") for name, path in runtime_sources().items()}
+    return {
+        name: path.read_text(encoding="utf-8")
+        for name, path in package_sources("orchestrate_runtime").items()
+    }

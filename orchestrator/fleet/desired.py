@@ -55,6 +55,11 @@ def declared_deployments(config: Config) -> list[Deployment]:
     for number, table in enumerate(config.deploy, 1):
         _check_names(table, f"{config.path}: deploy[{number}]", config)
         for host in config.select_hosts(table.to):
+            if host.kubernetes:
+                raise InputError(
+                    f"{config.path}: deploy[{number}] goes to {host.name}, a Kubernetes pool.",
+                    "A pool only builds. Give it `builder = true`, and deploy to machines.",
+                )
             tables.setdefault((host.name, table.path), []).append(table)
     return [_merge(config.hosts[name], found, config) for (name, _), found in tables.items()]
 

@@ -76,13 +76,14 @@ class EngineResolver:
         plans = {e.key: preview(e, self._sources(e, context), context) for e in engines}
         if dry_run:
             return plans
+        pools = {name for name, host in context.config.hosts.items() if host.kubernetes}
+
+        def supplier(engine: DesiredEngine) -> str | None:
+            host = plans[engine.key].checked_on or plans[engine.key].host
+            return engine.key if host in pools else host  # A cluster queues them itself.
+
         try:
-            found = map_by_host(
-                self._resolve,
-                engines,
-                lambda e: plans[e.key].checked_on or plans[e.key].host,
-                parallel=MAX_PARALLEL_BUILDS,
-            )
+            found = map_by_host(self._resolve, engines, supplier, parallel=MAX_PARALLEL_BUILDS)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(context.left_running()) from None
         return dict(zip(plans, found, strict=True))

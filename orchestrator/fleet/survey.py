@@ -13,7 +13,7 @@ from orchestrator.config.hosts import Host
 from orchestrator.config.load import load_config
 from orchestrator.config.validation import validate
 from orchestrator.errors import Blocked, OrchestrateError
-from orchestrator.events import Listener, Prompter, Reporter
+from orchestrator.events import SILENT, Listener, Prompter, Reporter
 from orchestrator.fleet import ownership
 from orchestrator.fleet.desired import (
     Deployment,
@@ -217,7 +217,8 @@ def open_fleet(
 
 
 def probe_host(host: Host, context: Context) -> Target:
-    [target] = probe_hosts([host], context.connections)
+    reporter = context.reporter if host.kubernetes else SILENT  # A pool may wait for a GPU.
+    [target] = probe_hosts([host], context.connections, reporter)
     if isinstance(target, UnavailableTarget):
         raise target.error
     return target

@@ -26,8 +26,8 @@ class ImageFacts(Record):
     """An image on a host."""
 
     reference: str
-    digest: str
-    """The registry's digest if it was pulled, else the image's id."""
+    digest: str | None
+    """The registry's digest if it was pulled, else the image's id. A pool may know neither."""
     base: str | None = None
     base_digest: str | None = None
     """What `[images.digests]` locks. A base that never came from a registry has none."""
@@ -80,6 +80,11 @@ def checked_reference(reference: str) -> str:
             "Write it as REGISTRY/NAME:TAG. For a private registry, run `docker login` there.",
         )
     return reference
+
+
+def tag_in_registry(tag: str) -> str:
+    """A recipe's tag as the user's repository has it, without our repository's name."""
+    return tag.removeprefix(f"{REPOSITORY}:")
 
 
 def recipe_for(image: Image, settings: ImageSettings) -> Recipe:

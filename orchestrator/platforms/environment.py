@@ -6,7 +6,7 @@ from orchestrator.capabilities import capabilities_of
 from orchestrator.errors import Blocked, InputError
 from orchestrator.images.catalogue import RTX_PREFIX, Image, find_image, generation_of, tensorrt_in
 from orchestrator.images.recipe import checked_reference, recipe_for
-from orchestrator.options import Generation, Options, RunnerName
+from orchestrator.options import Generation, Options
 from orchestrator.platforms.application import (
     ApplicationTensorRT,
     application_of,
@@ -16,7 +16,7 @@ from orchestrator.platforms.application import (
     same_version,
     with_declared_build,
 )
-from orchestrator.platforms.facts import Environment, Fingerprint, Target
+from orchestrator.platforms.facts import Environment, Fingerprint, RunnerKind, Target
 from orchestrator.platforms.hardware import require_gpu
 from orchestrator.platforms.installations import (
     Installation,
@@ -102,8 +102,15 @@ class _InstallationChooser:
         return self.target.portable or (without_gpu and self.options.generation == "rtx")
 
     @property
-    def runner(self) -> RunnerName | None:
+    def runner(self) -> RunnerKind | None:
         """The runner that the options or the host demand, if any."""
+        if self.target.host.kubernetes:
+            if self.options.runner:
+                raise Blocked(
+                    f"{self.target.name} is a Kubernetes pool, where each build is a Job.",
+                    "Leave out --runner.",
+                )
+            return "kubernetes"
         if self.options.image and self.options.runner == "native":
             raise InputError("--image needs the docker runner.", "Leave out --runner native.")
         asked = "docker" if self.options.image else self.options.runner or self.target.host.runner
@@ -111,6 +118,8 @@ class _InstallationChooser:
 
     @property
     def docker_obstacle(self) -> Blocked | None:
+        if self.runner == "kubernetes":
+            return None
         return docker_obstacle(self.target, needs_gpu=not self.portable)
 
     def choose(self, default: Generation) -> tuple[Installation, str]:
@@ -138,7 +147,8 @@ class _InstallationChooser:
         if isinstance(installation.image, str):
             return f"in {installation.image}, where the build stops if it finds another version"
         if installation.image:
-            return f"in Docker, with the image {installation.image.name}"
+            place = "a Kubernetes Job" if self.runner == "kubernetes" else "Docker"
+            return f"in {place}, with the image {installation.image.name}"
         if self.runner:
             return "run natively"
         if obstacle := self.docker_obstacle:
@@ -223,7 +233,7 @@ class _InstallationChooser:
             obstacle = self.docker_obstacle or self._no_image()
             causes.append(obstacle.cause)
             remedies.append(obstacle.remedy or "")
-        if self.runner != "docker":
+        if self.runner in (None, "native"):
             own = " and ".join(product_name(each.tensorrt) for each in native_installations(facts))
             causes.append(f"Its Python has {own or 'no TensorRT bindings'}.")
             package = "sudo apt-get install python3-libnvinfer" if facts.l4t else None
@@ -258,8 +268,9 @@ def _environment(
     portable = Fingerprint(
         device="any RTX GPU", compute_capability="any", tensorrt=installation.tensorrt
     )
+    in_image: RunnerKind = "kubernetes" if target.host.kubernetes else "docker"
     return Environment(
-        runner="docker" if installation.image else "native",
+        runner=in_image if installation.image else "native",
         generation=capabilities_of(version, rtx=installation.generation == "rtx").generation,
         tensorrt=version,
         fingerprint=fingerprint_of(facts, installation.tensorrt) if has_gpu else portable,

@@ -1,8 +1,13 @@
 """What is known about a target, and about the environment that builds and runs its engines."""
 
+from typing import Literal
+
 from orchestrator.config.hosts import Host
 from orchestrator.options import Generation, RunnerName
 from orchestrator.values import Record, digest_of, parse_version
+
+RunnerKind = RunnerName | Literal["kubernetes"]
+"""A pool has only its own runner, so no option names that one."""
 
 
 class Fingerprint(Record):
@@ -127,7 +132,7 @@ class Target(Record):
 class Environment(Record):
     """The TensorRT that a build uses, and how it is started."""
 
-    runner: RunnerName
+    runner: RunnerKind
     generation: Generation
     tensorrt: str
     """The version that the builder is expected to report, to as many places as are known."""
@@ -136,7 +141,7 @@ class Environment(Record):
     """Why this runner and generation, as a sentence for the plan."""
     has_gpu: bool = True
     image: str | None = None
-    """The image's tag, for the docker runner."""
+    """The image's tag. The native runner has none."""
     image_disk_mib: int = 0
     """The room that the image still needs on Docker's disk."""
     recipe: dict[str, str] = {}

@@ -34,6 +34,13 @@ def require_gpu(target: Target) -> None:
     if target.portable or facts.compute_capability:
         return
     instead = "`--target rtx` builds for RTX GPUs without one."
+    if target.host.kubernetes:
+        problem = f": {facts.gpu_problem}" if facts.gpu_problem else ""
+        raise Blocked(
+            f"A pod of {target.name} was given a GPU on {facts.hostname}, but sees none{problem}.",
+            f"Check the node's driver, and set `runtime_class` in [hosts.{target.name}.kubernetes] "
+            "if NVIDIA's is not its default. `--generation rtx` builds for RTX GPUs without one.",
+        )
     if facts.gpu_problem:
         raise Blocked(
             f"{target.name} has an NVIDIA GPU that cannot be used: {facts.gpu_problem}.",

@@ -47,6 +47,8 @@ def gpu_obstacle(installation: Installation, facts: Facts) -> str | None:
 def docker_obstacle(target: Target, *, needs_gpu: bool) -> Blocked | None:
     """Why the docker runner cannot be used there."""
     docker, name = target.facts.docker, target.name
+    if target.host.kubernetes:
+        return Blocked(f"{name} is a Kubernetes pool, and has no Docker.", "Name a machine.")
     if docker is None:
         return Blocked(f"{name} has no Docker.", "Install Docker Engine there.")
     if docker.problem:

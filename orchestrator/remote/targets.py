@@ -45,6 +45,7 @@ def resolve_targets(
     connections: Connections,
     *,
     dry_run: bool = False,
+    fresh: bool = False,
     reporter: Reporter = SILENT,
 ) -> list[Resolved]:
     """The targets that `names` stand for, each once. No names means the default target."""
@@ -52,7 +53,7 @@ def resolve_targets(
     # Every name is understood before any machine is contacted.
     requests = [_parse_name(name, config) for name in names or [LOCAL]]
     hosts = _distinct(host for request in requests for host in request.hosts)
-    results = probe_hosts(hosts, connections, reporter)
+    results = probe_hosts(hosts, connections, reporter, fresh=fresh)
     probed = {host.name: result for host, result in zip(hosts, results, strict=True)}
     if not names:
         return [_default(probed[LOCAL])]
@@ -88,15 +89,26 @@ def hosts_named(names: Sequence[str], config: Config) -> list[Host]:
 
 
 def probe_hosts(
-    hosts: Sequence[Host], connections: Connections, reporter: Reporter = SILENT
+    hosts: Sequence[Host],
+    connections: Connections,
+    reporter: Reporter = SILENT,
+    *,
+    fresh: bool = False,
 ) -> list[Resolved]:
-    """Probe in parallel. One host's failure does not hide the others."""
+    """Probe in parallel. One host's failure does not hide the others.
+
+    A pool's facts are kept for a while, unless `fresh` is set.
+    """
 
     def attempt(host: Host) -> Resolved:
         about = reporter.about(host.name)
         if not host.is_local:
             about.stage("probing")
         try:
+            if host.kubernetes:
+                from orchestrator.remote.kubernetes.probe import probe_pool
+
+                return _target_of(host, probe_pool(connections.cluster(host), about, fresh=fresh))
             _check_board(host, Blocked, f"The board of {host.name}")
             return _target_of(host, probe(connections.open(host)))
         except OrchestrateError as error:

@@ -3,17 +3,14 @@
 An entry is a folder, named by its key, that appears and disappears in one rename.
 """
 
-import fcntl
-import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import BuildFailed, InputError
-from orchestrator.files import locked, sync, write_atomically
+from orchestrator.files import locked, scratch_folder, sync, write_atomically
 from orchestrator.locations import home
 from orchestrator.store.digests import Digests
 from orchestrator.store.manifest import Manifest, read_manifest
@@ -115,22 +112,12 @@ class Store:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder on the store's disk. Those that killed commands left are removed."""
-        parent = self.root / "scratch"
-        parent.mkdir(parents=True, exist_ok=True)
-        with locked(parent):
-            if not (marker := self.root / "format").exists():
-                write_atomically(marker, f"{FORMAT_VERSION}\n")
-            for leftover in parent.iterdir():
-                _remove_if_unlocked(leftover)
-            folder = Path(tempfile.mkdtemp(dir=parent))
-            owner = os.open(folder, os.O_RDONLY)
-            fcntl.flock(owner, fcntl.LOCK_EX)
-        try:
+        """A temporary folder on the store's disk."""
+        with scratch_folder(self.root / "scratch") as folder:
+            with locked(folder.parent):
+                if not (marker := self.root / "format").exists():
+                    write_atomically(marker, f"{FORMAT_VERSION}\n")
             yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            os.close(owner)
 
     def _check_format(self) -> None:
         with suppress(FileNotFoundError, ValueError):
@@ -149,13 +136,3 @@ def _read(folder: Path) -> Entry | DamagedEntry:
     if manifest.key != folder.name:
         return DamagedEntry(folder, "its manifest belongs to another build")
     return Entry(folder, manifest)
-
-
-def _remove_if_unlocked(folder: Path) -> None:
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder, ignore_errors=True)
-        finally:
-            os.close(descriptor)

@@ -14,7 +14,8 @@ NO_NETWORKING = ("iptables", "ip6tables", "ip-forward", "ip-masq")
 
 
 class Dockerd:
-    def __init__(self, nvidia_runtime=None):
+    def __init__(self, nvidia_runtime=None, ca=None):
+        self._trust = {"SSL_CERT_FILE": str(ca)} if ca else {}
         self._runtimes = {"nvidia": {"path": str(nvidia_runtime)}} if nvidia_runtime else {}
 
     def __enter__(self):
@@ -38,7 +39,9 @@ class Dockerd:
         with (self.folder / "log").open("w") as log:
             # Its mounts end with it, however it ends.
             argv = ["unshare", "--mount", program, "--config-file", self.folder / "daemon.json"]
-            self._process = subprocess.Popen(argv, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                argv, stdout=log, stderr=log, env=os.environ | self._trust
+            )
         try:
             self._await_answer()
         except BaseException:

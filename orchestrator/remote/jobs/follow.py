@@ -72,9 +72,7 @@ class Follower:
             elif update.state == "running" and not update.events:
                 self._reporter.stage("running")
         for event in update.events:
-            # The job's command writes these, and a bad one is no reason to abandon it.
-            with suppress(ValueError, TypeError, RecursionError, OverflowError):
-                self._report_event(json.loads(event))
+            report_event(event, self._reporter)
         for line in update.log:
             self._reporter.log(printable(line))
         # A quiet job that is still at work is getting nearer to its end too.
@@ -82,9 +80,13 @@ class Follower:
             self._advances += 1
         self._last = update
 
-    def _report_event(self, event: dict[str, Any]) -> None:
+
+def report_event(line: str, reporter: Reporter) -> None:
+    """Report a line of events.jsonl. A bad one is no reason to abandon the job that wrote it."""
+    with suppress(ValueError, TypeError, RecursionError, OverflowError):
+        event = json.loads(line)
         if "stage" in event:
             name = " ".join(str(event["stage"]).split())
-            self._reporter.stage(printable(name[:MAX_STAGE_CHARACTERS]))
+            reporter.stage(printable(name[:MAX_STAGE_CHARACTERS]))
         if "progress" in event and 0 <= (fraction := float(event["progress"])) <= 1:
-            self._reporter.progress(fraction)
+            reporter.progress(fraction)

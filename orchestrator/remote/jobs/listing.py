@@ -8,7 +8,7 @@ from orchestrator.config.hosts import Host
 from orchestrator.errors import InputError, OrchestrateError
 from orchestrator.remote.fanout import map_by_host
 from orchestrator.remote.jobs.job import JobStatus
-from orchestrator.remote.jobs.workdir import Workdir
+from orchestrator.remote.jobs.queue import open_queue
 from orchestrator.remote.transports.connections import Connections
 
 
@@ -62,12 +62,11 @@ class JobListing:
 def list_jobs(hosts: Sequence[Host], connections: Connections) -> JobListing:
     def ask(host: Host) -> list[JobStatus] | OrchestrateError:
         try:
-            transport = connections.open(host)
-            jobs = Workdir(transport).list()
+            jobs = open_queue(host, connections).list()
         except OrchestrateError as error:
             return error
-        if not jobs:
-            transport.close()
+        if not (jobs or host.kubernetes):
+            connections.open(host).close()
         return jobs
 
     answers = map_by_host(ask, hosts, lambda host: host.name)

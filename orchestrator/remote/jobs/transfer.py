@@ -154,14 +154,19 @@ class Uploader:
 
 @cache
 def code_archive() -> bytes:
-    """Zip the code that a job runs. Only names and content affect the bytes."""
-    files = locations.runtime_sources()
+    """The code that a job runs."""
+    files = locations.package_sources("orchestrate_runtime")
     for folder in (locations.bundled("builders"), locations.bundled("plugins")):
         for path in folder.rglob("*"):
             name = path.relative_to(folder.parent)
             ignored = any(part == "__pycache__" or part.startswith(".") for part in name.parts)
             if path.is_file() and not ignored:
                 files[name.as_posix()] = path
+    return zip_of(files)
+
+
+def zip_of(files: Mapping[str, Path]) -> bytes:
+    """Only names and content affect the bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for entry, path in sorted(files.items()):

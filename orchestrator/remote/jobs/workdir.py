@@ -113,7 +113,7 @@ class Workdir:
                 "Run the same command again.",
             )
         for name in outputs.files:
-            if not _stays_inside(name):
+            if not stays_inside(name):
                 raise bad_reply(self.host, f"an output named {name!r}")
         destination.mkdir(parents=True, exist_ok=True)
         files = {destination / name: file for name, file in outputs.files.items()}
@@ -162,7 +162,7 @@ class Workdir:
 
     def _prepare(self, job: Job, reporter: Reporter, fresh: bool) -> JobStatus:
         for name in job.inputs:
-            if not _stays_inside(name):
+            if not stays_inside(name):
                 raise InputError(f"{name!r} cannot be the name of a job's input.")
         code = Blob.of(code_archive())
         inputs = {name: Blob.of(path) for name, path in job.inputs.items()}
@@ -206,5 +206,5 @@ def _checked_id(job_id: str) -> str:
     return job_id
 
 
-def _stays_inside(name: str) -> bool:
+def stays_inside(name: str) -> bool:
     return name.isprintable() and not {"", ".", ".."} & set(name.split("/"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.events import Reporter
 from orchestrator.platforms.facts import Environment, Target
 from orchestrator.remote.jobs.job import Launcher
-from orchestrator.remote.jobs.workdir import Workdir
+from orchestrator.remote.jobs.queue import JobQueue
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,5 @@ class Runner(ABC):
         return None
 
     @abstractmethod
-    def open(self, workdir: Workdir, reporter: Reporter) -> Launcher:
+    def open(self, queue: JobQueue, reporter: Reporter) -> Launcher:
         """Make the target ready for jobs."""

@@ -5,6 +5,7 @@ import sys
 from orchestrator.events import Reporter
 from orchestrator.remote.jobs.failures import explain_message
 from orchestrator.remote.jobs.job import Job, JobStatus, Launcher, supervisor_argv
+from orchestrator.remote.jobs.queue import JobQueue
 from orchestrator.remote.jobs.scripts import call_script
 from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.base import Runner
@@ -12,8 +13,9 @@ from orchestrator.remote.transports.base import Transport, reconnecting
 
 
 class NativeRunner(Runner):
-    def open(self, workdir: Workdir, reporter: Reporter) -> Launcher:
-        return NativeLauncher(workdir.transport)
+    def open(self, queue: JobQueue, reporter: Reporter) -> Launcher:
+        assert isinstance(queue, Workdir)
+        return NativeLauncher(queue.transport)
 
 
 class NativeLauncher:

@@ -4,11 +4,13 @@ import threading
 from typing import TYPE_CHECKING
 
 from orchestrator.config.hosts import Host
+from orchestrator.errors import Blocked
 from orchestrator.events import Prompter, Unattended
 from orchestrator.remote.transports.base import Transport
 from orchestrator.remote.transports.local import LocalTransport
 
 if TYPE_CHECKING:
+    from orchestrator.remote.kubernetes.cluster import Cluster
     from orchestrator.remote.transports.ssh.dialer import Dialer
 
 
@@ -20,6 +22,7 @@ class Connections:
         self._lock = threading.Lock()
         self._shut_down = threading.Event()
         self._transports: dict[str, Transport] = {}
+        self._clusters: dict[str, Cluster] = {}
         self._dialer: Dialer | None = None
 
     def __enter__(self) -> "Connections":
@@ -32,11 +35,24 @@ class Connections:
         """The host's transport. Its `close` frees that one connection until it is used again."""
         if obstacle := host.obstacle:
             raise obstacle
+        if host.kubernetes:
+            raise Blocked(
+                f"{host.name} is a Kubernetes pool, which only builds.", "Name a machine."
+            )
         key = host.model_dump_json()
         with self._lock:
             if key not in self._transports:
                 self._transports[key] = self._create(host)
             return self._transports[key]
+
+    def cluster(self, host: Host) -> "Cluster":
+        """What a pool has in place of a transport."""
+        from orchestrator.remote.kubernetes.cluster import Cluster
+
+        with self._lock:
+            if host.name not in self._clusters:
+                self._clusters[host.name] = Cluster(host, self._shut_down)
+            return self._clusters[host.name]
 
     def close(self) -> None:
         """End every call in progress, in any thread, and refuse new ones. Jobs go on."""

@@ -1,4 +1,4 @@
-"""The builder images on a host: listing them, sending one to it, and removing them."""
+"""The builder images on a host: listing them, sending or pushing one, and removing them."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 from docker import APIClient
 from docker.errors import APIError
 
-from orchestrator.errors import Blocked
+from orchestrator.errors import Blocked, BuildFailed
 from orchestrator.events import Reporter
 from orchestrator.images.catalogue import REPOSITORY
 from orchestrator.remote.jobs.failures import explain_message
 from orchestrator.remote.runners.docker.api import GONE_OR_BUSY, SLOW_DEADLINE, ask_docker
 from orchestrator.remote.runners.docker.image_jobs import BASE_DIGEST_LABEL, BASE_LABEL
 from orchestrator.remote.runners.docker.launcher import JOB_LABEL
-from orchestrator.remote.transports.base import Transport
-from orchestrator.text import format_bytes
+from orchestrator.remote.transports.base import Completed, Transport
+from orchestrator.text import format_bytes, one_line
 from orchestrator.values import Record
 
 TRANSFER_DEADLINE = 900.0
@@ -80,6 +80,25 @@ def send_image(
     if done.status:
         said = done.stderr.decode(errors="replace")
         raise explain_message(f"Docker on {name} could not load {tag}: {said}", "Push it again.")
+
+
+def push_image(tag: str, reference: str, transport: Transport, reporter: Reporter) -> None:
+    """Push an image under another name, with Docker's own client and so its logins."""
+    reporter.stage("pushing")
+
+    def docker(*arguments: str) -> Completed:
+        return transport.run(["docker", *arguments], deadline=TRANSFER_DEADLINE)
+
+    if not (done := docker("tag", tag, reference)).status:
+        done = docker("push", reference)
+        docker("rmi", reference)  # Or `images prune` would not free the image.
+    if done.status:
+        host = reference.partition("/")[0]
+        raise BuildFailed(
+            f"Docker could not push {reference}: {one_line(done.stderr.decode(errors='replace'))}",
+            f"Run `docker login {host}`. Docker takes a private CA from "
+            f"/etc/docker/certs.d/{host}/ca.crt, and plain HTTP only for `insecure-registries`.",
+        )
 
 
 def _cached(api: APIClient) -> list[CachedImage]:

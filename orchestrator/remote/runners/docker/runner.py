@@ -7,6 +7,7 @@ from orchestrator.images.catalogue import find_image, images_for
 from orchestrator.images.recipe import recipe_for
 from orchestrator.platforms.facts import Facts
 from orchestrator.remote.jobs.job import Launcher
+from orchestrator.remote.jobs.queue import JobQueue
 from orchestrator.remote.jobs.workdir import Workdir
 from orchestrator.remote.runners.base import Runner
 from orchestrator.remote.transports.base import Transport, reconnecting
@@ -30,12 +31,13 @@ class DockerRunner(Runner):
 
         return job_id_for(image)
 
-    def open(self, workdir: Workdir, reporter: Reporter) -> Launcher:
+    def open(self, queue: JobQueue, reporter: Reporter) -> Launcher:
         """Wait for the image, which is pulled or built once on each host."""
         from orchestrator.remote.runners.docker.image_jobs import build_image, pull_image
         from orchestrator.remote.runners.docker.launcher import DockerLauncher
 
-        environment, settings = self.environment, self.target.host.images
+        assert isinstance(queue, Workdir)
+        workdir, environment, settings = queue, self.environment, self.target.host.images
         assert environment.image
         if name := environment.recipe.get("image"):
             recipe = recipe_for(find_image(name), settings)

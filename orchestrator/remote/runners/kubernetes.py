@@ -1,0 +1,42 @@
+"""The runner of a pool: each job is a Kubernetes Job, in an image from the user's registry."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from orchestrator.events import Reporter
+from orchestrator.images.recipe import ImageFacts
+from orchestrator.platforms.facts import Facts
+from orchestrator.remote.jobs.job import Job, JobStatus, Launcher
+from orchestrator.remote.jobs.queue import JobQueue
+from orchestrator.remote.runners.base import Runner
+
+if TYPE_CHECKING:
+    from orchestrator.remote.kubernetes.pool import Pool
+
+
+class KubernetesRunner(Runner):
+    def open(self, queue: JobQueue, reporter: Reporter) -> Launcher:
+        from orchestrator.remote.kubernetes.images import builder_image
+        from orchestrator.remote.kubernetes.pool import Pool
+
+        assert isinstance(queue, Pool)
+        image = builder_image(self.target.host, self.environment)
+        return PodLauncher(queue, image, self.target.facts, self.environment.has_gpu)
+
+
+@dataclass(frozen=True)
+class PodLauncher:
+    pool: "Pool"
+    image: ImageFacts
+    facts: Facts
+    has_gpu: bool
+
+    def start(self, job: Job, folder: str) -> None:
+        self.pool.start(job, self.image, self.facts, check_gpu=self.has_gpu)
+
+    def diagnose(self, status: JobStatus) -> str | None:
+        """The pool has already raised any failure that only the cluster knows of."""
+        return None
+
+    def discard(self, job_id: str) -> None:
+        """The Job stays until it is marked as collected."""
