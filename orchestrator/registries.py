@@ -68,7 +68,8 @@ def registry_errors(address: RepositoryAddress) -> Iterator[None]:
         if isinstance(error, Corrupt):
             raise DamagedArtifact(
                 f"{name} holds something damaged: {why}.",
-                "Build the engine again, or replace it with `orchestrate engines push --force`.",
+                "Build it again, or replace it with `orchestrate engines push --force`. If it "
+                "stays damaged, delete its tag and run the registry's garbage collection.",
             ) from None
         if isinstance(error, Unavailable):
             remedy = "Check its address and its free space, then run the same command again."

@@ -37,6 +37,9 @@ MAX_WORK_BYTES = 64 << 20
 UPDATE_ATTEMPTS = 4
 MAX_SETTLE_SECONDS = 2.0
 _WORK_FILE = re.compile(r"(?!lock$)[a-z0-9][a-z0-9.-]{0,99}")
+_IF_DAMAGED = (
+    "It is not used. If that recurs, delete its tag and run the registry's garbage collection."
+)
 
 T = TypeVar("T")
 
@@ -178,5 +181,5 @@ class SharedStore:
             self._failed_at[direction] = time.monotonic()
         if error.cause not in self._warned:
             self._warned.add(error.cause)
-            remedy = "It is not used." if isinstance(error, DamagedArtifact) else error.remedy
+            remedy = _IF_DAMAGED if isinstance(error, DamagedArtifact) else error.remedy
             reporter.warn(f"{error.cause} {remedy}")

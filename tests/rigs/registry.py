@@ -4,10 +4,12 @@ import base64
 import ipaddress
 import json
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
 import urllib.request
+from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from urllib.error import HTTPError
@@ -53,11 +55,12 @@ def write_certificates(folder, host):
 
 
 class Distribution:
-    """`prefix` is a command to start it under, such as one that enters a network namespace."""
+    """`prefix` is a command to start it under. Other keywords replace sections of its config."""
 
     user, password = "builder", "opens3same:$(x)"
 
-    def __init__(self, folder, host="127.0.0.1", prefix=(), secure=True):
+    def __init__(self, folder, host="127.0.0.1", prefix=(), secure=True, **sections):
+        self._sections = sections
         self.folder, self._host, self._prefix, self._secure = Path(folder), host, prefix, secure
         self.ca, self.data = self.folder / "ca.pem", self.folder / "data"
 
@@ -86,7 +89,7 @@ class Distribution:
                 "certificate": str(self.folder / "server.pem"),
                 "key": str(self.folder / "server.key"),
             }
-        (self.folder / "config.yml").write_text(json.dumps(config))
+        (self.folder / "config.yml").write_text(json.dumps(config | self._sections))
         self.start()
         return self
 
@@ -102,6 +105,15 @@ class Distribution:
     def kill(self):
         self._process.kill()
         self._process.wait()
+
+    @contextmanager
+    def frozen(self):
+        """Meanwhile it takes connections and answers none."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     @property
     def docker_config(self):
@@ -124,9 +136,9 @@ class Distribution:
             return []
         return sorted(tag for tag in tags if tag.startswith(prefix))
 
-    def layers(self, tag):
+    def layers(self, tag, name=NAME):
         """The digests of an artifact's files, by name."""
-        layers = self.get(f"{NAME}/manifests/{tag}")["layers"]
+        layers = self.get(f"{name}/manifests/{tag}")["layers"]
         return {
             each["annotations"]["org.opencontainers.image.title"]: each["digest"] for each in layers
         }
@@ -155,5 +167,5 @@ class Distribution:
         assert self._process.poll() is None, (self.folder / "log").read_text()
         try:
             return self.get("") == {}
-        except OSError:
-            return False
+        except OSError as error:
+            return isinstance(error, HTTPError)  # With a token service, it refuses the password.

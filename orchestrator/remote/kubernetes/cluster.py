@@ -11,6 +11,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from urllib3.exceptions import HTTPError
 
 from orchestrator.config.hosts import Host
@@ -183,6 +184,10 @@ class Cluster:
             return method(_preload_content=False, _request_timeout=TIMEOUT_SECONDS, **arguments)
         except HTTPError as error:
             raise self._down(getattr(error, "reason", None) or error) from None
+        except ValidationError as error:  # Later versions of the library check a body themselves.
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise _Refusal(HTTPStatus.BAD_REQUEST, f"{place}: {first['msg']}") from None
         except self._api_exception as error:
             message = error.reason
             with suppress(ValueError, KeyError, TypeError):

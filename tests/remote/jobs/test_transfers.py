@@ -228,6 +228,21 @@ def test_pruning_takes_the_oldest_and_never_what_a_job_needs(connections, local_
     (tmp_path / "go").touch()
 
 
+def test_timing_caches_count_towards_the_limit_and_are_the_last_to_go(
+    connections, local_host, tmp_path
+):
+    workspace = Workdir(connections.open(local_host.model_copy(update={"cache_gib": 2.5 / 1024})))
+    blob = Path(workspace.upload(random_file(tmp_path / "input", MIB)))
+    age(workspace, days=1)
+    (folder := Path(local_host.workdir, "cache", "timing", "device")).mkdir(parents=True)
+    for seconds, name in enumerate("abc"):
+        os.utime(random_file(folder / f"{name}.cache", MIB), (seconds, seconds))
+
+    workspace.upload(random_file(tmp_path / "trigger", 10))
+    assert sorted(path.stem for path in folder.iterdir()) == ["b", "c"]
+    assert not blob.exists()
+
+
 def jobs_after_pruning(workspace, days_later):
     age(workspace, days_later)
     workspace.upload(random_file(Path(workspace.host.workdir).with_name("trigger"), 10))
