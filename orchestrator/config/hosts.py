@@ -57,7 +57,7 @@ class Host(Setting):
     python: str | None = Field(None, description="The native runner's interpreter.")
     workdir: str | None = Field(None, description="The folder for jobs and their inputs.")
     slots: int = Field(1, ge=1, description="How many jobs may run at once.")
-    cache_gib: float = Field(2.0, ge=0, description="How much of old inputs to keep there.")
+    cache_gib: float = Field(2.0, ge=0, description="How much of old inputs and timings to keep.")
     memory_limit_mib: int | None = Field(None, ge=6, description="A cap on build containers.")
     images: ImageSettings = Field(ImageSettings(), description="Overrides of `[images]`.")
     kubernetes: PoolSettings | None = Field(None, description="Makes it a pool in a cluster.")

@@ -13,6 +13,8 @@ from orchestrator.cli.app import app
 from orchestrator.config.deploy import Deploy, FleetSettings
 from orchestrator.config.hosts import Host, ImageSettings
 from orchestrator.config.load import ModelEntry
+from orchestrator.config.pools import PoolSettings
+from orchestrator.config.store import StoreSettings
 from orchestrator.options import Options, Preprocessing
 from orchestrator.store.manifest import Manifest
 from tests.docs.pairings import PAIRINGS, RELEASES
@@ -84,7 +86,9 @@ def config_reference():
     flags = {p.name for p in dict(commands())["orchestrate build"].params}
     options = "Any option of `build` can be set too, spelt as its flag is."
     sections = {
+        "[store]": [keys(StoreSettings)],
         "[hosts.NAME]": [keys(Host, {"name"})],
+        "[hosts.NAME.kubernetes]": [keys(PoolSettings)],
         "[groups]": ['`gates = ["gate-1", "gate-2"]` adds hosts to a group, as their `groups` do.'],
         "[images]": [keys(ImageSettings)],
         "[models.NAME]": [keys(ModelEntry, flags), options],

@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.config.load import load_config
+from orchestrator.remote.kubernetes.images import declared_image
 from tests.docs.generate import DOCS, GENERATED, commands
+from tests.rigs.registry import Distribution
 from tests.support.caffe import write_googlenet
 from tests.support.cli import COMMAND, orchestrate
 from tests.support.darknet import write_model
@@ -110,6 +113,24 @@ def test_a_page_shows_real_output_for_a_third_party_model(project, page):
     write_googlenet(Path("tensorrt_demos"))
     Path("tensorrt_demos/ssd_mobilenet_v1_coco.pb").write_bytes(stock_bytes())
     run_console_blocks(page)
+
+
+def test_the_registry_page_shows_what_a_colleague_sees(project, tmp_path, monkeypatch):
+    with Distribution(tmp_path / "registry") as registry:
+        monkeypatch.setenv("DOCKER_CONFIG", registry.log_in(tmp_path / "docker")["DOCKER_CONFIG"])
+        page = (DOCS / "registry.md").read_text().replace("registry.example.com", registry.address)
+        Path("orchestrate.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", page)[1])
+        orchestrate("build", "--model=yolov4-416", "--target=rtx")
+        monkeypatch.setenv("ORCHESTRATE_HOME", str(tmp_path / "colleague"))
+        assert len(list(map(run, examples(page)))) == 3
+
+
+def test_the_kubernetes_pages_config_names_the_image_that_it_pushes(tmp_path):
+    page = DOCS / "kubernetes.md"
+    (path := tmp_path / "orchestrate.toml").write_text(blocks(page, "toml"))
+    pool = load_config(path).hosts["t4-pool"]
+    push = f"images push {declared_image(pool).name} --registry {pool.kubernetes.image_registry}\n"
+    assert push in blocks(page, "sh")
 
 
 def test_troubleshooting_shows_a_real_error(project):
