@@ -8,7 +8,20 @@ import time
 from contextlib import contextmanager
 from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPException, HTTPResponse
-from typing import IO, Any, Callable, Dict, Iterator, Optional, Set, TypeVar, Union, cast
+from typing import (
+    IO,
+    Any,
+    Callable,
+    Dict,
+    Iterator,
+    List,
+    Optional,
+    Set,
+    Tuple,
+    TypeVar,
+    Union,
+    cast,
+)
 from urllib import request
 from urllib.error import URLError
 from urllib.parse import urlencode, urljoin, urlsplit
@@ -190,11 +203,12 @@ class RegistrySession:
         return token
 
     def _failure(self, response: HTTPResponse) -> RegistryError:
-        status, said = response.status, _explanation(response)
+        status, (codes, said) = response.status, _explanation(response)
         for secret in self._secrets.copy():
             said = said.replace(secret, "...")
         message = f"it answered {status}" + (f" ({said[:300]})" if said else "")
-        if status in _PASSING:
+        # While Distribution takes a blob from another client, it may briefly not know that blob.
+        if status in _PASSING or "MANIFEST_BLOB_UNKNOWN" in codes:
             return Unavailable(message, _seconds(response.getheader("Retry-After", "")))
         return {401: Denied, 403: Denied, 404: NotFound}.get(status, RegistryError)(message)
 
@@ -213,14 +227,15 @@ def _origin(url: str) -> str:
     return f"{parts.scheme}://{re.sub(default_port, '', parts.netloc.lower())}"
 
 
-def _explanation(response: HTTPResponse) -> str:
-    """The registry's own messages. Any other body is left out, as it may quote the request."""
+def _explanation(response: HTTPResponse) -> Tuple[List[str], str]:
+    """The registry's own codes and messages. Any other body is left out, as it may quote the request."""
     try:
         errors = json_object(read_document(response))["errors"]
+        codes = [str(error.get("code")) for error in errors]
         said = "; ".join(str(error.get("message") or error["code"]) for error in errors)
     except (RegistryError, KeyError, TypeError, AttributeError):
-        return ""
-    return re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", said)
+        return [], ""
+    return codes, re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", said)
 
 
 def _seconds(retry_after: str) -> Optional[float]:

@@ -5,7 +5,7 @@ import shutil
 import ssl
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrate_oci.address import RepositoryAddress
@@ -40,8 +40,12 @@ def open_repository(text: str, ca_bundle: Path | None) -> Repository:
 def private_authorities(address: RepositoryAddress, ca_bundle: Path | None) -> str:
     """The certificates of `ca_bundle`, and those that Docker trusts for this registry."""
     folders = (DOCKER_CERTIFICATES / address.host, docker_folder() / "certs.d" / address.host)
-    paths = [path for folder in folders for path in sorted(folder.glob("*.crt"))]
-    return "".join(map(_certificates_in, [*paths, *filter(None, [ca_bundle])]))
+    certificates = _certificates_in(ca_bundle) if ca_bundle else ""
+    for folder in folders:
+        with suppress(InputError, OSError):  # Docker's may be for root alone.
+            for path in sorted(folder.glob("*.crt")):
+                certificates += _certificates_in(path)
+    return certificates
 
 
 def _certificates_in(path: Path) -> str:

@@ -247,6 +247,20 @@ def test_a_silent_registry_is_waited_for_once(gateway, monkeypatch):
     assert len(gateway.requests) <= 2
 
 
+def test_a_push_outlasts_another_client_that_sends_the_same_blob(gateway):
+    """Distribution gave this answer to about one push in a hundred, with six at once."""
+    errors = [{"code": "DIGEST_INVALID"}, {"code": "MANIFEST_BLOB_UNKNOWN"}]
+    answers = [(400, {}, json.dumps({"errors": errors}).encode())]
+
+    def once(request):
+        is_tagging = request.command == "PUT" and "/manifests/" in request.path
+        return answers.pop() if is_tagging and answers and request.body() else None
+
+    gateway.fault = once
+    push(repository := client(gateway.repository))
+    assert (answers, pull(repository)) == ([], CONTENT)
+
+
 def test_a_blob_is_sent_once_and_not_under_a_wrong_digest(gateway):
     repository = client(gateway.repository)
     blob = repository.upload(CONTENT)

@@ -36,6 +36,6 @@ class JobQueue(Protocol):
 def open_queue(host: Host, connections: Connections, limit: Bandwidth | None = None) -> JobQueue:
     if not host.kubernetes:
         return Workdir(connections.open(host), limit)
-    from orchestrator.remote.kubernetes.pool import Pool
+    from orchestrator.remote.kubernetes.pool import PoolQueue
 
-    return Pool(connections.cluster(host))
+    return PoolQueue(connections.cluster(host))

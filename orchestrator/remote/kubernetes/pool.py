@@ -26,7 +26,7 @@ KEEP_FAILED_SECONDS = 3600
 LOG_TAIL_CHARACTERS = 8 << 10
 
 
-class Pool:
+class PoolQueue:
     """A `JobQueue`. Every method is safe to repeat, by this client or by several at once."""
 
     def __init__(self, cluster: Cluster) -> None:

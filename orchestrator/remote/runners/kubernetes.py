@@ -11,22 +11,22 @@ from orchestrator.remote.jobs.queue import JobQueue
 from orchestrator.remote.runners.base import Runner
 
 if TYPE_CHECKING:
-    from orchestrator.remote.kubernetes.pool import Pool
+    from orchestrator.remote.kubernetes.pool import PoolQueue
 
 
 class KubernetesRunner(Runner):
     def open(self, queue: JobQueue, reporter: Reporter) -> Launcher:
         from orchestrator.remote.kubernetes.images import builder_image
-        from orchestrator.remote.kubernetes.pool import Pool
+        from orchestrator.remote.kubernetes.pool import PoolQueue
 
-        assert isinstance(queue, Pool)
+        assert isinstance(queue, PoolQueue)
         image = builder_image(self.target.host, self.environment)
         return PodLauncher(queue, image, self.target.facts, self.environment.has_gpu)
 
 
 @dataclass(frozen=True)
 class PodLauncher:
-    pool: "Pool"
+    pool: "PoolQueue"
     image: ImageFacts
     facts: Facts
     has_gpu: bool

@@ -14,14 +14,14 @@ import yaml
 import orchestrator
 from orchestrator import fleet
 from orchestrator.files import sha256_of
-from orchestrator.platforms.facts import Facts
 from orchestrator.remote.kubernetes.cluster import RIGHTS
 from tests.rigs.dockerd import Dockerd
 from tests.rigs.kubernetes import NODE, Kubernetes
 from tests.rigs.pool import DOUBLE, PoolProject, push_double_images, push_rtx_image
-from tests.support.cli import orchestrate
+from tests.support.cli import COMMAND, orchestrate
 from tests.support.darknet import write_model, write_weights
 from tests.support.data import ROOT
+from tests.support.gpu_box import gpu_box
 from tests.support.jobs import eventually
 from tests.support.requirements import slow
 
@@ -189,7 +189,7 @@ def test_six_builds_are_queued_by_the_cluster_and_run_two_at_a_time(pool, cluste
             watcher.terminate()
         changes = [line.split() for line in watcher.stdout if line.startswith(BUILD_JOB)]
 
-    assert [result.status for result in results] == ["built"] * 6
+    assert [(result.status, result.error) for result in results] == [("built", None)] * 6
     assert len({result.manifest.engine.sha256 for result in results}) == 6
     pods, with_gpu, waiting = {}, [], []
     for name, phase, *node in changes:
@@ -346,16 +346,38 @@ def test_the_role_has_what_the_client_asks_for_and_a_missing_right_is_named(gpu_
     assert "role.yaml" in said
 
 
-def test_a_pool_builds_for_a_fleet_of_its_kind(gpu_pool, monkeypatch):
-    server = Facts(gpu="Tesla T4", compute_capability="7.5", has_numpy=True)
+def test_a_pool_builds_for_a_fleet_of_its_kind(gpu_pool, monkeypatch, tmp_path):
+    box, _ = gpu_box(tmp_path, f"{DOUBLE}.2")
+    server = box.facts.model_copy(update={"gpu": "Tesla T4", "tensorrt": DOUBLE})
     monkeypatch.setattr("orchestrator.remote.targets.probe", lambda transport: server)
     gpu_pool.use_double({"builder": True})
     with Path("orchestrate.toml").open("a") as config:
-        config.write(f'[hosts.local]\ntensorrt = "{DOUBLE}"\n[models.tiny]\nsource = "tiny.cfg"\n')
+        config.write(
+            f'[hosts.local]\npython = "{box.host.python}"\n[models.tiny]\nsource = "tiny.cfg"\n'
+        )
         config.write(f'[[deploy]]\nto = "local"\nmodels = ["tiny"]\npath = "{Path.cwd()}/live"\n')
-    [engine] = fleet.refresh().engines
+    result = fleet.refresh()
+    assert [(device.status, device.reason) for device in result.devices] == [("updated", None)]
+    [engine] = result.engines
     assert (engine.source, engine.host, engine.status) == ("build", "pool", "ready")
     assert gpu_pool.tags("engine-") == [f"engine-{engine.key}"]
+
+
+def test_inside_a_pod_its_service_account_is_used(pool, cluster, tmp_path, monkeypatch):
+    (account := tmp_path / "account").mkdir()
+    (account / "token").write_text(pool.kubectl("create", "token", "orchestrate").strip())
+    (account / "namespace").write_text(pool.namespace)
+    (account / "ca.crt").write_bytes((cluster.folder / "certs/apiserver.crt").read_bytes())
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", cluster.address)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "6443")
+    place = "/var/run/secrets/kubernetes.io"
+    script = (
+        f'mount -t tmpfs run /run && mkdir -p {place} && cp -r "$0" {place}/serviceaccount && "$@"'
+    )
+    command = ["unshare", "--mount", "sh", "-c", script, account, *COMMAND]
+    listed = subprocess.check_output([*command, "jobs", "list", "--target=pool", "--json"])
+    assert json.loads(listed) == {"jobs": [], "unavailable": []}
 
 
 def test_a_read_only_store_needs_another_repository_for_jobs(gpu_pool, cluster, monkeypatch):
