@@ -1,14 +1,16 @@
 """`engines pull` against `oras pull`, and a lookup among 10 engines and among 1,000.
 
-    python -m benchmarks.registry [--megabytes 125] [--runs 11]
+    python -m benchmarks.registry [--megabytes 125] [--runs 11] [--gigabits 1]
 
 The registry is a real Distribution on loopback, with TLS and a password. There the CPU is the
-limit, and starting Python counts for the most.
+limit, and starting Python counts for the most. `--gigabits` needs root: it has the kernel limit
+that link's rate, in a network namespace of its own.
 """
 
 import argparse
 import os
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -79,8 +81,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=125)
     parser.add_argument("--runs", type=int, default=11)
-    parser.add_argument("--no-lookups", action="store_true")
+    parser.add_argument("--gigabits", type=float)
     arguments = parser.parse_args()
+    if arguments.gigabits:
+        shape = f"tc qdisc add dev lo root tbf rate {arguments.gigabits}gbit burst 1mb latency 50ms"
+        script = f'ip link set lo up && {shape} && exec "$@"'
+        again = [sys.executable, "-m", "benchmarks.registry", f"--runs={arguments.runs}"]
+        again.append(f"--megabytes={arguments.megabytes}")
+        os.execvp("unshare", ["unshare", "--net", "sh", "-c", script, "sh", *again])
     with tempfile.TemporaryDirectory() as name, Distribution(Path(name, "registry")) as server:
         folder = write_model(Path(name)).parent
         measure([*ORCHESTRATE, "build", "--target=rtx", "--model=tiny"], folder)
@@ -88,8 +96,7 @@ def main() -> None:
         os.environ.update(server.log_in(folder / "docker"))
         (large := folder / "large").write_bytes(os.urandom(arguments.megabytes * 10**6))
         compare_pulls(server, variant(manifest, large, 0), large, arguments.runs)
-        if not arguments.no_lookups:
-            compare_lookups(server, manifest, small)
+        compare_lookups(server, manifest, small)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Reaching a registry as this user, and turning its failures into errors with a remedy."""
 
 import io
+import os
 import shutil
 import ssl
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from orchestrator.events import Reporter
 from orchestrator.text import format_bytes, printable, read_text
 
 DOCKER_CERTIFICATES = Path("/etc/docker/certs.d")
+SYNC_SECONDS = 0.05
 
 
 class DamagedArtifact(BuildFailed):
@@ -109,5 +113,23 @@ def download_file(repository: Repository, blob: Descriptor, path: Path, reporter
             f"but only {format_bytes(free)} is free here.",
             "Free some space, for example with `orchestrate engines prune`.",
         )
-    with path.open("xb") as stream:
+    with path.open("xb") as stream, _syncing_meanwhile(stream.fileno()):
         repository.download(blob, stream, reporter.progress)
+
+
+@contextmanager
+def _syncing_meanwhile(descriptor: int) -> Iterator[None]:
+    """Let the disk work while a file arrives, so that the last sync has little left to do."""
+    done = threading.Event()
+
+    def keep_syncing() -> None:
+        while not done.wait(SYNC_SECONDS):
+            os.fsync(descriptor)
+
+    with ThreadPoolExecutor(1) as background:
+        syncing = background.submit(keep_syncing)
+        try:
+            yield
+        finally:
+            done.set()
+    syncing.result()  # Only one sync is told of a failed write.

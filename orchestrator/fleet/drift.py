@@ -1,7 +1,7 @@
 """How each device differs from the desired state, and what blocks an update."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -65,8 +65,10 @@ class Drift:
         store: Store | None = None,
         *,
         ignore_holds: bool = False,
+        is_shared: Callable[[str], object] = lambda key: False,
     ) -> None:
         self._state, self._ledger, self._store = state, ledger, store
+        self._is_shared = is_shared
         self._holds = None if ignore_holds else Holds(survey, ledger, store)
         self._obstacles: dict[tuple[str, str | None], Blocked | None] = {}
         self.peers: dict[Fingerprint, list[Target]] = defaultdict(list)
@@ -148,7 +150,7 @@ class Drift:
                 if not (is_stored or may_be_reused or self.devices_with[engine.key]):
                     engine.builders_among(self.peers[engine.fingerprint], limit=1)
             except Blocked as error:
-                self._obstacles[build] = error
+                self._obstacles[build] = None if self._is_shared(engine.key) else error
         return self._obstacles[build]
 
 

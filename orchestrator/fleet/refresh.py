@@ -117,7 +117,14 @@ class _Refresh:
         self._warn_if_label_is_taken(survey, ledger)
         survey, taken_back = take_back(survey, ledger, context, self.dry_run)
 
-        drift = Drift(survey, state, ledger, context.store, ignore_holds=self.retry_held)
+        drift = Drift(
+            survey,
+            state,
+            ledger,
+            context.store,
+            ignore_holds=self.retry_held,
+            is_shared=lambda key: context.shared and context.shared.find(key, context.reporter),
+        )
         assessments = [self._with_consent(drift.assess(device)) for device in survey.devices]
         needed = _one_per_key(e for a in assessments if not a.obstacle for e in a.needed)
         resolver = EngineResolver(drift, survey, context)

@@ -27,6 +27,11 @@ class Digests:
             self._remember(self._record(path), signature, digest)
         return digest
 
+    def record(self, path: Path, digest: str) -> None:
+        """Take the hash of a file that nobody else can have written since it was computed."""
+        if wait_for_next_tick(path):
+            self._remember(self._record(path), ":".join(map(str, signature_of(path))), digest)
+
     def of_onnx(self, path: Path) -> OnnxHashes:
         """The hashes of an ONNX file, without reading it if its content was hashed before."""
         if not (hashes := self.known_onnx(self.of(path))):

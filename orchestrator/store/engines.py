@@ -69,8 +69,11 @@ class Store:
                 return DamagedEntry(entry.folder, f"{file.file} cannot be read: {error.strerror}")
         return entry
 
-    def add(self, manifest: Manifest, files: Mapping[str, Path]) -> Entry:
-        """Move a build's files in from a `scratch` folder, by the names in its manifest."""
+    def add(self, manifest: Manifest, files: Mapping[str, Path], *, checked: bool = False) -> Entry:
+        """Move a build's files in from a `scratch` folder, by the names in its manifest.
+
+        They are hashed again, unless they were `checked` against it as they were written.
+        """
         folder = self._engines / manifest.key
         with self.scratch() as scratch:
             staged = scratch / "entry"
@@ -83,6 +86,8 @@ class Store:
             with locked(self._engines):
                 self.remove(folder)
                 staged.replace(folder)
+                for file in manifest.delivered if checked else ():
+                    self.digests.record(folder / file.file, file.sha256)
             sync(self._engines)
         # This also caches the hashes, so that a cached build need not read the files.
         if isinstance(entry := self.verified(Entry(folder, manifest)), DamagedEntry):

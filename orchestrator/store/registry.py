@@ -80,7 +80,8 @@ class EngineRegistry:
         with store.scratch() as scratch, registry_errors(self.address):
             for file in manifest.delivered:
                 download_file(self._repository, _blob_of(file), scratch / file.file, reporter)
-            return store.add(manifest, {f.file: scratch / f.file for f in manifest.delivered})
+            files = {file.file: scratch / file.file for file in manifest.delivered}
+            return store.add(manifest, files, checked=True)
 
     def push(
         self, manifest: Manifest, engine: Path, reporter: Reporter, *, repair: bool = False

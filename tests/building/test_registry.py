@@ -12,6 +12,7 @@ import pytest
 import orchestrator
 from orchestrate_oci import session
 from orchestrate_oci.repository import Artifact
+from orchestrator import fleet
 from orchestrator.config.store import StoreSettings
 from orchestrator.events import SILENT
 from orchestrator.registries import open_repository
@@ -393,8 +394,6 @@ def test_push_pull_and_list(board, registry, empty_store, monkeypatch):
 def test_a_refresh_pulls_what_a_build_pushed_and_pushes_what_it_builds(
     board, registry, empty_store
 ):
-    from orchestrator import fleet
-
     with Path("orchestrate.toml").open("a") as config:
         config.write('[models.tiny]\nsource = "tiny.cfg"\n')
         config.write('[[deploy]]\nto = "gate"\nmodels = ["tiny"]\npath = "~/engines"\n')
@@ -409,3 +408,14 @@ def test_a_refresh_pulls_what_a_build_pushed_and_pushes_what_it_builds(
     assert engine.source == "build"
     assert f"engine-{engine.key}" in registry.tags()
     assert len(board.double.builds()) == 2
+
+
+def test_a_device_that_cannot_build_gets_the_registrys_engine(board, registry, empty_store):
+    build()
+    empty_store()
+    with Path("orchestrate.toml").open("a") as config:
+        config.write('runner = "docker"\n[models.tiny]\nsource = "tiny.cfg"\n')
+        config.write('[[deploy]]\nto = "gate"\nmodels = ["tiny"]\npath = "~/engines"\n')
+    assert fleet.refresh().counts == {"updated": 1}
+    write_weights(Path("tiny.cfg"), seed=1)
+    assert fleet.refresh().counts == {"blocked": 1}
