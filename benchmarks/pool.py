@@ -11,29 +11,37 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from benchmarks.measure import ORCHESTRATE, measure
 from orchestrator import read_manifest
 from tests.rigs.dockerd import Dockerd
 from tests.rigs.kubernetes import Kubernetes
 from tests.rigs.pool import PoolProject, push_rtx_image
-from tests.support.darknet import write_model, write_weights, write_yolov4_416
+from tests.support.darknet import write_model, write_yolov4_416
 
-BUILD = [*ORCHESTRATE, "build", "--target=pool", "--generation=rtx", "--json"]
+BUILD = [*ORCHESTRATE, "build", "--generation=rtx", "--force", "--json"]
 
 
-def build(model: str, folder: Path) -> tuple[float, float]:
-    """The seconds of the whole command, and of the builder."""
-    run = measure([*BUILD, f"--model={model}"], folder)
+def build(model: str, target: str, folder: Path) -> tuple[float, float]:
+    """The seconds of the whole command, and those that were not the builder's."""
+    run = measure([*BUILD, f"--model={model}", f"--target={target}"], folder)
     [result] = json.loads(run.stdout)["builds"]
-    assert result["status"] == "built"
     timings = read_manifest(result["manifest"]).timings
-    return run.seconds, sum(s for stage, s in timings.items() if stage.startswith("builder "))
+    own = sum(seconds for stage, seconds in timings.items() if stage.startswith("builder "))
+    return run.seconds, run.seconds - own
 
 
-def report(name: str, runs: list[tuple[float, float]]) -> None:
-    whole, own = sorted(runs, key=lambda run: run[0] - run[1])[len(runs) // 2]
-    print(f"{name}: {whole:.1f} s, {own:.1f} s of it in the builder; {whole - own:.1f} s added")
+def compare(model: str, folder: Path, runs: int) -> None:
+    """A build on this machine has the same conversion and store, but no Job."""
+    timed = [[build(model, target, folder) for target in ("pool", "rtx")] for _ in range(runs)]
+    (whole, added), (_, added_here) = (
+        map(median, zip(*each, strict=True)) for each in zip(*timed, strict=True)
+    )
+    print(
+        f"{model}: {whole:.1f} s, which is {added:.1f} s more than the builder's own time. "
+        f"With no Job that is {added_here:.1f} s, so the Job adds {added - added_here:.1f} s"
+    )
 
 
 def main() -> None:
@@ -45,13 +53,11 @@ def main() -> None:
         with Dockerd(ca=cluster.registry.ca) as dockerd:
             push_rtx_image(cluster, dockerd, folder)
         os.environ.update(PoolProject(cluster, "builds", folder).env)
-        cfg, timed = write_model(folder), []
-        for seed in range(runs + 1):
-            write_weights(cfg, seed=seed)
-            timed.append(build("tiny", folder))
-        report("a small model", timed[1:])  # The first pulled the image.
+        write_model(folder)
         write_yolov4_416(folder)
-        report("yolov4-416, with its conversion", [build("yolov4-416", folder)])
+        build("tiny", "pool", folder)  # The node pulls the image.
+        for model in ("tiny", "yolov4-416"):
+            compare(model, folder, runs)
 
 
 if __name__ == "__main__":
