@@ -7,6 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from orchestrator.arrays import Tensors
+from orchestrator.building.context import Context
+from orchestrator.building.jobs import JobResult, run_engine
 from orchestrator.building.verifiers import verifier_for
 from orchestrator.data.batches import Batcher
 from orchestrator.data.npz import read_outputs, write_tensors
@@ -15,6 +17,7 @@ from orchestrator.graph.reference import Reference
 from orchestrator.heads.base import Head
 from orchestrator.options import Size
 from orchestrator.planning.plan import Plan
+from orchestrator.store.engines import Entry
 from orchestrator.verification.verifier import BaseVerifier
 
 
@@ -36,17 +39,23 @@ class EngineIO:
     def head(self) -> Head:
         return self._end_to_end.head if self._end_to_end else self.plan.head
 
-    def write_feeds(self, images: Sequence[Path], folder: Path) -> list[Path]:
-        """First the generated input that a build is timed on, then the images."""
-        paths = [folder / "timed.npz"]
-        write_tensors(paths[0], self._verifier.feeds[0].tensors)
+    def run(
+        self, entry: Entry, images: Sequence[Path], context: Context, scratch: Path
+    ) -> JobResult:
+        """Run the engine on the generated input that a build is timed on, then the images."""
+        feeds = [scratch / "timed.npz"]
+        write_tensors(feeds[0], self._verifier.feeds[0].tensors)
         for number, batch in enumerate(self.batcher.batches(images) if images else ()):
-            paths.append(folder / f"images-{number}.npz")
-            write_tensors(paths[-1], batch)
-        return paths
+            feeds.append(scratch / f"images-{number}.npz")
+            write_tensors(feeds[-1], batch)
+        files = [entry.folder / file.file for file in entry.manifest.delivered]
+        done = run_engine(files, self.plan.options.dla, feeds, self.plan.runner, context, scratch)
+        if done.failure:
+            raise done.failure
+        return done
 
     def engine_outputs(self, images: Sequence[Path], out: Path) -> Iterator[Tensors]:
-        """Each image's, from the collected `out` folder of a job that ran `write_feeds`."""
+        """Each image's, from the collected `out` folder of a `run`."""
         feeds = range(1, 1 + len(range(0, len(images), self.batcher.shape[0])))
         batches = (self._verifier.as_reference(read_outputs(out, number)) for number in feeds)
         outputs = self.batcher.by_image(batches, len(images))

@@ -1,6 +1,5 @@
 """`run`: on a target's engine, which is built if need be, or else on the FP32 graph."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,6 @@ from orchestrate_runtime.decoding import DEFAULT_IOU, DEFAULT_THRESHOLD
 from orchestrator.arrays import Tensors
 from orchestrator.building.context import Context, local_file_errors
 from orchestrator.building.engine_io import EngineIO
-from orchestrator.building.jobs import run_engine
 from orchestrator.building.request import BuildRequest
 from orchestrator.building.sources import get_or_build, sources_for
 from orchestrator.errors import InputError
@@ -20,7 +18,6 @@ from orchestrator.options import ModelOptions, flag_of
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.route import check_options
 from orchestrator.platforms.facts import Target
-from orchestrator.quantisation.dataset import MAX_FEED_BYTES
 from orchestrator.store.engines import Entry
 
 
@@ -94,13 +91,8 @@ def _outputs(
     io: EngineIO, entry: Entry, context: Context, images: Sequence[Path]
 ) -> Iterator[Tensors]:
     """In several jobs if there are many images, since a board's disk is small."""
-    files, plan = [entry.folder / file.file for file in entry.manifest.delivered], io.plan
-    room = max(1, MAX_FEED_BYTES // (4 * math.prod(io.batcher.shape[1:])))
+    room = io.batcher.images_per_job()
     for start in range(0, len(images), room):
         chunk = images[start : start + room]
         with local_file_errors(context.store.root), context.store.scratch() as scratch:
-            feeds = io.write_feeds(chunk, scratch)
-            done = run_engine(files, plan.options.dla, feeds, plan.runner, context, scratch)
-            if done.failure:
-                raise done.failure
-            yield from io.engine_outputs(chunk, done.folder)
+            yield from io.engine_outputs(chunk, io.run(entry, chunk, context, scratch).folder)

@@ -1,5 +1,6 @@
 """Feeding image files to a network, a batch at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from orchestrate_runtime.frames import Fractions
 from orchestrator.arrays import Tensors, item_of
 from orchestrator.data.preprocessing import InputImage, input_format, load_image, normalise
 from orchestrator.events import SILENT, Reporter
 from orchestrator.files import replacing
 from orchestrator.options import Preprocessing, Size
+
+MAX_FEED_BYTES = 1 << 30
+"""Images travel to the target as tensors, and a Jetson's disk is small."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,27 @@ class Batcher:
     preprocessing: Preprocessing
     constants: Tensors = field(default_factory=dict)
     """The other inputs, which are the same for every batch."""
+    _originals: dict[Path, Size] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def size(self) -> Size:
         return self.preprocessing.size_of(self.shape)
 
+    def images_per_job(self, value_bytes: int = 4) -> int:
+        return max(1, MAX_FEED_BYTES // (value_bytes * math.prod(self.shape[1:])))
+
     def load(self, path: Path) -> InputImage:
-        return load_image(path, self.preprocessing, self.shape)
+        image = load_image(path, self.preprocessing, self.shape)
+        self._originals[path] = image.original
+        return image
+
+    def original_size(self, path: Path) -> Size:
+        """An image that has been loaded is not decoded again."""
+        return self._originals.get(path) or self.load(path).original
+
+    def placement(self, path: Path) -> Fractions:
+        """Left, top, width and height of the original, as fractions of the input."""
+        return input_format(self.preprocessing, self.shape).placement(self.original_size(path))
 
     def batches(self, paths: Sequence[Path], reporter: Reporter = SILENT) -> Iterator[Tensors]:
         """Whole batches: the last one repeats its images if they run out."""

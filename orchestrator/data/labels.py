@@ -44,7 +44,7 @@ def read_labels(
         by_file, warnings = _read_coco(source, head, classes)
         tables = list(map(_finder(by_file), images))
     truths = {
-        image: _place(rows, batcher.load(image).placement)
+        image: _place(rows, batcher.placement(image))
         for image, rows in zip(images, tables, strict=True)
         if rows is not None
     }

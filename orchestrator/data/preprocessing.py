@@ -9,7 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from orchestrate_runtime.frames import Fractions, InputFormat
+from orchestrate_runtime.frames import InputFormat
 from orchestrator.arrays import Array
 from orchestrator.errors import InputError
 from orchestrator.options import Preprocessing, Size
@@ -28,8 +28,6 @@ class InputImage:
 
     pixels: Array
     """uint8, in the input's axes and colour order, with no batch axis."""
-    placement: Fractions
-    """Left, top, width and height of the original, as fractions of the network's input."""
     original: Size
 
 
@@ -46,8 +44,7 @@ def load_image(path: Path, preprocessing: Preprocessing, shape: tuple[int, ...])
     # Cropping first enlarges the whole image until its short side fills the input.
     if preprocessing.resize == "crop" and long > MAX_CROPPED_ASPECT * short:
         raise InputError(f"{path} is too long and thin to crop.", "Replace or remove it.")
-    size = Size(image.shape[1], image.shape[0])
-    return InputImage(form.arrange(form.fit(image)), form.placement(size), size)
+    return InputImage(form.arrange(form.fit(image)), Size(image.shape[1], image.shape[0]))
 
 
 def normalise(pixels: Array, preprocessing: Preprocessing) -> Array:

@@ -13,7 +13,6 @@ from orchestrate_runtime.detections import name_of
 from orchestrator.arrays import Tensors
 from orchestrator.data.batches import Batcher
 from orchestrator.data.files import SUFFIXES, list_images
-from orchestrator.data.preprocessing import InputImage
 from orchestrator.errors import InputError
 from orchestrator.events import Reporter
 from orchestrator.formats.base import Model
@@ -23,7 +22,7 @@ from orchestrator.heads.classes import ClassesHead
 from orchestrator.heads.detector import DetectorHead
 from orchestrator.inference.drawing import draw
 from orchestrator.inference.results import Detection, EngineUsed, ImageResult, RunResult
-from orchestrator.options import ModelOptions, Size
+from orchestrator.options import ModelOptions
 
 _TOP_CLASSES = 5
 
@@ -65,8 +64,7 @@ def run_model(
     reporter.stage("running")
     for file, outputs in zip(files, outputs_for([file.path for file in files]), strict=True):
         reporter.progress(len(results) / len(files))
-        image = batcher.load(file.path)
-        result = _read(file, head, outputs, image, batcher.size, names, threshold, iou)
+        result = _read(file, head, outputs, batcher, names, threshold, iou)
         if out:
             result = replace(result, drawing=drawings[file.path])
             draw(result, drawings[file.path])
@@ -93,17 +91,16 @@ def _read(
     file: ImageResult,
     head: Head,
     outputs: Tensors,
-    image: InputImage,
-    size: Size,
+    batcher: Batcher,
     names: Sequence[str],
     threshold: float,
     iou: float,
 ) -> ImageResult:
     if isinstance(head, DetectorHead):
-        found = head.detect(outputs, size, threshold, iou)
+        found = head.detect(outputs, batcher.size, threshold, iou)
         head.require_plausible(found)
         found.names = names
-        placed = found.in_frame(image.placement, image.original)
+        placed = found.in_frame(batcher.placement(file.path), batcher.original_size(file.path))
         return replace(
             file, detections=[Detection(*d) for d in placed if not d.mask or d.mask.area]
         )

@@ -33,8 +33,6 @@ _IMAGES_TO_TRY_LABELS = 32
 ADVISED_IMAGES = 500
 VALIDATION_SHARE, MAX_VALIDATION = 0.2, 500
 TUNING_SHARE, MAX_TUNING = 0.1, 100
-MAX_FEED_BYTES = 1 << 30
-"""Validation images travel to the target as float tensors, and a Jetson's disk is small."""
 _MAX_NAMED = 20
 
 
@@ -59,10 +57,10 @@ class Dataset:
 
     def for_engine(self, batcher: Batcher, head: Head) -> "Dataset":
         """The validation set for an end-to-end engine, whose input may be a larger frame."""
-        room = max(1, MAX_FEED_BYTES // math.prod(batcher.shape[1:]))
+        room = batcher.images_per_job(value_bytes=1)
         validation, truths = self.validation[:room], {}
         for path in filter(self.truths.__contains__, validation):
-            old, new = (np.array(each.load(path).placement) for each in (self.batcher, batcher))
+            old, new = (np.array(each.placement(path)) for each in (self.batcher, batcher))
             corners = (self.truths[path].boxes.reshape(-1, 2) - old[:2]) / old[2:]
             boxes = (corners * new[2:] + new[:2]).reshape(-1, 4)
             truths[path] = replace(self.truths[path], boxes=boxes)
@@ -173,7 +171,7 @@ def _split(
     calibration = pool.keys() - samples.keys() or pool.keys()
     rest = [pool[key] for key in sorted(calibration)]
     validation = [samples[key] for key in sorted(samples.keys() - calibration)]
-    room = max(1, MAX_FEED_BYTES // (4 * math.prod(batcher.shape[1:])))
+    room = batcher.images_per_job()
     shares_folder = not (rest and validation)
     if not rest:
         tuning = _take(validation, 2 * TUNING_SHARE, MAX_TUNING)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from orchestrator.building.context import Context, local_file_errors, one_target
 from orchestrator.building.engine_io import EngineIO
-from orchestrator.building.jobs import run_engine
 from orchestrator.building.request import BuildRequest
 from orchestrator.building.sources import get_or_build, sources_for
 from orchestrator.errors import Blocked, OrchestrateError
@@ -145,13 +144,9 @@ class _CompareRun:
         self, row: VariantResult, scorer: Scorer | None, context: Context, scratch: Path
     ) -> VariantResult:
         io, entry = self._runnable[row.variant], self._entries[row.variant]
-        files = [entry.folder / file.file for file in entry.manifest.delivered]
         images = self._data.images if self._data else ()
         context.reporter.stage("preparing its inputs")
-        feeds = io.write_feeds(images, scratch)
-        done = run_engine(files, io.plan.options.dla, feeds, io.plan.runner, context, scratch)
-        if done.failure:
-            raise done.failure
+        done = io.run(entry, images, context, scratch)
         latency = done.result.latency_ms
         row = replace(
             row,

@@ -29,5 +29,5 @@ def predictions(
 
 def on_original(io: EngineIO, boxes: Array, image: Path) -> Array:
     """Undo the letterbox or crop, which differs from one input size to another."""
-    left, top, width, height = io.batcher.load(image).placement
+    left, top, width, height = io.batcher.placement(image)
     return np.asarray((boxes - (left, top, left, top)) / (width, height, width, height))

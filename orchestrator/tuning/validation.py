@@ -14,7 +14,6 @@ from orchestrator.errors import InputError, OrchestrateError
 from orchestrator.events import SILENT
 from orchestrator.heads.detections import GroundTruth
 from orchestrator.quantisation.dataset import (
-    MAX_FEED_BYTES,
     classes_of,
     read_dataset,
     read_folder,
@@ -65,7 +64,7 @@ def read_validation_set(variants: Sequence[EngineIO], context: Context) -> Valid
         return "no pictures are left beside INT8's own; give more with --samples"
     truths = _read_truths(labels, images, largest, warnings) if labels else None
     images = list(truths or images)
-    room = max(1, MAX_FEED_BYTES // (4 * math.prod(largest.batcher.shape[1:])))
+    room = largest.batcher.images_per_job()
     if len(images) > room:
         warnings.append(f"Only {room} of the {len(images)} pictures are sent to score the engines.")
     for warning in warnings:

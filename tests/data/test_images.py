@@ -5,6 +5,7 @@ import cv2
 import numpy as np
 import pytest
 
+from orchestrator.data.batches import Batcher
 from orchestrator.data.files import list_images
 from orchestrator.data.preprocessing import load_image, normalise
 from orchestrator.errors import InputError
@@ -47,13 +48,13 @@ def test_exif_rotation_is_applied(tmp_path):
 
 def test_letterbox_crop_and_normalisation(tmp_path):
     path = write(tmp_path / "a.png", BLUE_GREEN_RED)
-    boxed = load_image(path, Preprocessing(resize="letterbox", color="bgr"), (1, 3, 4, 4))
-    assert boxed.pixels[0, :, 0].tolist() == [127, 10, 10, 127]
-    assert boxed.placement == (0, 0.25, 1, 0.5)
+    boxed = Batcher("x", (1, 3, 4, 4), "float32", Preprocessing(resize="letterbox", color="bgr"))
+    assert boxed.load(path).pixels[0, :, 0].tolist() == [127, 10, 10, 127]
+    assert boxed.placement(path) == (0, 0.25, 1, 0.5)
     crop = Preprocessing(resize="crop", crop_fraction=0.5, axes="nhwc", mean=(10, 0, 0), scale=0.5)
-    cropped = load_image(path, crop, (1, 4, 4, 3))
-    assert cropped.placement == (-1.5, -0.5, 4, 2)
-    assert normalise(cropped.pixels, crop)[3, 3].tolist() == [10, 10, 5]
+    cropped = Batcher("x", (1, 4, 4, 3), "float32", crop)
+    assert cropped.placement(path) == (-1.5, -0.5, 4, 2)
+    assert normalise(cropped.load(path).pixels, crop)[3, 3].tolist() == [10, 10, 5]
 
 
 def test_folders_may_hold_strays(tmp_path):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import orchestrator
-from orchestrator.building import run_command
+from orchestrator.data import batches
 from tests.building.conftest import board, project  # noqa: F401
 from tests.support.cli import orchestrate
 from tests.support.requirements import require_rtx
@@ -27,7 +27,7 @@ def test_the_engine_is_built_once_and_run_there(board, tmp_path, monkeypatch):  
     assert (document["computed_by"], len(board.double.builds())) == ("tensorrt", 1)
     assert rows(document) == pytest.approx(wanted, abs=0.011)
 
-    monkeypatch.setattr(run_command, "MAX_FEED_BYTES", 2 * 4 * 3 * 128 * 128)  # Two jobs.
+    monkeypatch.setattr(batches, "MAX_FEED_BYTES", 2 * 4 * 3 * 128 * 128)  # Two jobs.
     found = orchestrator.run(SHAPES_CFG, images, target="gate", end_to_end=True)
     assert rows(found.to_json()) == pytest.approx(wanted, abs=0.011)
     with pytest.raises(orchestrator.InputError, match="does its own NMS"):

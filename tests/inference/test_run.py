@@ -36,6 +36,12 @@ def test_boxes_are_in_the_original_images_pixels(resize):
         assert (found.name, found.box) == (NAMES[kind], pytest.approx(box, abs=10))
 
 
+def test_each_image_is_decoded_once(monkeypatch):
+    decoded, decode = [], cv2.imdecode
+    monkeypatch.setattr(cv2, "imdecode", lambda *given: decoded.append(1) or decode(*given))
+    assert len(orchestrator.run(SHAPES_CFG, "images", batch=2).images) == len(decoded) == 3
+
+
 def test_the_command_prints_and_draws_each_image_of_a_batch():
     write_detector(Path("m.onnx"), "segment")
     reply = orchestrate("run", "-m", "m.onnx", "images", "--out", "drawn", "--json").json
