@@ -11,7 +11,13 @@ from orchestrate_runtime.layouts import USUAL_PROTOTYPES, decoder_for
 from orchestrator.arrays import Array, Tensors, np
 from orchestrator.errors import InputError
 from orchestrator.heads.base import Comparison, Head, Shapes, combined, format_shapes
-from orchestrator.heads.detections import NMS_THRESHOLD, SCORE_THRESHOLD, GroundTruth, agreement
+from orchestrator.heads.detections import (
+    NMS_THRESHOLD,
+    SCORE_THRESHOLD,
+    GroundTruth,
+    agreement,
+    as_ground_truth,
+)
 from orchestrator.heads.matching import (
     LOWEST_SCORE,
     MAX_SCORED_DETECTIONS,
@@ -31,9 +37,6 @@ from orchestrator.heads.metrics import (
 from orchestrator.heads.tensors import SMALLEST_DETECTOR_SCALE, mismatch
 from orchestrator.options import Size
 from orchestrator.values import Check
-
-DOUBTFUL_SCORE = 0.15
-"""Without labels, FP32's detections from here up to the usual threshold are ignored in mAP."""
 
 
 class DetectorHead(Head):
@@ -144,10 +147,7 @@ class DetectorHead(Head):
                 for outputs in (fp32, finite_like(fp32, int8))
             )
             self.require_plausible(before)
-            kept = before.select(before.scores >= DOUBTFUL_SCORE)
-            own = GroundTruth(
-                kept.boxes, kept.classes, kept.scores < SCORE_THRESHOLD, np.zeros(len(kept), bool)
-            )
+            kept, own = as_ground_truth(before)
             truth = own if truths is None else truths[number]
             boxes.add(truth, *((d, agreement(d.boxes, truth.boxes)) for d in (before, after)))
             if self.similarity_of:

@@ -22,6 +22,7 @@ from orchestrator.tuning.layers import profile_layers
 from orchestrator.tuning.power import PowerState, contention_notes
 from orchestrator.tuning.results import ProfileResult
 from orchestrator.values import Tensor
+from orchestrator.verification.feeds import noise
 
 
 def profile_engine(
@@ -69,21 +70,19 @@ def profile_engine(
 
 
 def generated_inputs(manifest: Manifest) -> Tensors:
-    """Noise at each input's usual shape, and the constants that the manifest records."""
+    """Noise for each input, or the constants that the manifest records."""
     random, feed = np.random.default_rng(0), {}
     for tensor in (each for each in manifest.engine.tensors if each.direction == "input"):
-        shape, dtype = _usual_shape(tensor, manifest), np.dtype(tensor.dtype)
+        shape = _profiled_shape(tensor, manifest)
         if values := manifest.model.constants.get(tensor.name):
-            feed[tensor.name] = np.resize(np.array(values).astype(dtype), shape)
-        elif dtype.kind == "f":
-            feed[tensor.name] = np.asarray(random.random(shape), dtype)
-        else:  # 0 and 1 are valid as indices, masks and token ids alike.
-            highest = 255 if dtype == np.uint8 else 1
-            feed[tensor.name] = np.asarray(random.integers(0, highest + 1, shape), dtype)
+            feed[tensor.name] = np.resize(np.array(values).astype(tensor.dtype), shape)
+        else:
+            feed[tensor.name] = noise(shape, tensor.dtype, random)
     return feed
 
 
-def _usual_shape(tensor: Tensor, manifest: Manifest) -> tuple[int, ...]:
+def _profiled_shape(tensor: Tensor, manifest: Manifest) -> tuple[int, ...]:
+    """A whole `--batch`, or the middle of a `--shape` range. The runtime starts from one frame."""
     if batch := manifest.engine.implicit_batch:
         return (batch, *tensor.shape)
     settings = manifest.model.settings

@@ -3,14 +3,11 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-import numpy as np
-
 from orchestrate_runtime.detections import Detections
 from orchestrator.arrays import Tensors
 from orchestrator.errors import InputError
 from orchestrator.graph.topology import reordered_outputs
-from orchestrator.heads.detections import SCORE_THRESHOLD, GroundTruth, agreement
-from orchestrator.heads.detector import DOUBTFUL_SCORE
+from orchestrator.heads.detections import GroundTruth, agreement, as_ground_truth
 from orchestrator.heads.metrics import average_precision
 from orchestrator.tuning.predictions import Prediction, predictions
 from orchestrator.tuning.results import Score
@@ -45,12 +42,7 @@ class Scorer:
         """The labels, or else FP32's detections, as the INT8 gate takes them."""
         if self._data.truths is not None:
             return self._data.truths
-        detections = (each for each in self._expected if isinstance(each, Detections))
-        kept = (each.select(each.scores >= DOUBTFUL_SCORE) for each in detections)
-        return [
-            GroundTruth(k.boxes, k.classes, k.scores < SCORE_THRESHOLD, np.zeros(len(k), bool))
-            for k in kept
-        ]
+        return [as_ground_truth(each)[1] for each in self._expected if isinstance(each, Detections)]
 
     def _score_boxes(self, found: Sequence[Detections]) -> Score | str:
         truths, is_labelled = self._truths, self._data.truths is not None

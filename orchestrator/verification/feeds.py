@@ -119,6 +119,10 @@ def _generated(
         return normalise(_generated_images(shape, preprocessing, random), preprocessing).astype(
             dtype
         )
+    return noise(shape, dtype, random)
+
+
+def noise(shape: tuple[int, ...], dtype: str, random: np.random.Generator) -> Array:
     if np.dtype(dtype).kind == "f":
         return np.asarray(random.random(shape), dtype)
     # 0 and 1 are valid as indices, masks and token ids alike.
