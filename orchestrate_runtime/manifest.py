@@ -34,8 +34,8 @@ class EngineManifest:
             if tensor["direction"] == "input"
         }
         self.input, *others = [name for name in self._ranges if name not in self._constants]
-        smallest, usual, largest = self._ranges[self.input]
-        self.min_batch, self.max_batch = (shape[0] if shape else 1 for shape in (smallest, largest))
+        _, usual, largest = self._ranges[self.input]
+        self.max_batch = largest[0] if largest else 1
 
         preprocessing = (self.end_to_end or model).get("preprocessing")
         self.format: Optional[InputFormat] = None

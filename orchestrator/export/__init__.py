@@ -1,1 +1,1 @@
-"""Packing engines for the programs that serve them: Triton and DeepStream."""
+"""Packing engines for what loads them: a Python program, Triton or DeepStream."""

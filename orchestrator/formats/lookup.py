@@ -1,4 +1,4 @@
-"""The registry of formats, and finding the models that a `--model` value stands for."""
+"""The list of formats, and finding the models that a `--model` value stands for."""
 
 import re
 import shlex
