@@ -27,6 +27,7 @@ from orchestrator.remote.runners.base import Runner
 from orchestrator.remote.targets import UnavailableTarget, resolve_targets
 from orchestrator.remote.transports.connections import Connections
 from orchestrator.store.manifest import manifest_path
+from orchestrator.values import Check
 from orchestrator.verification.verifier import BaseVerifier
 from tests.support.data import DATA, ROOT
 
@@ -47,6 +48,11 @@ def expect(condition: object, problem: str) -> None:
         raise Wrong(problem)
 
 
+def expect_passed(checks: dict[str, Check]) -> None:
+    for name, check in checks.items():
+        expect(check.status == "passed", f"{name} is {check.status}: {check.reason}")
+
+
 def data(name: str) -> Path:
     if not (DATA / name).exists():
         raise NotRun("it needs the third-party test models; see docs/contributing.md")
@@ -62,9 +68,7 @@ class Built:
 
     def figures(self, *required: str) -> dict[str, Any]:
         """What its checks measured, once it is sure that the named ones ran."""
-        for name in required:
-            check = self.manifest.checks[name]
-            expect(check.status == "passed", f"{name} is {check.status}: {check.reason}")
+        expect_passed({name: self.manifest.checks[name] for name in required})
         return {name: self.manifest.checks[name].figures for name in (*required, "latency")}
 
 
@@ -77,6 +81,11 @@ class Bench:
     peer: str | None = None
     """A checkout of tensorrt_demos on the target."""
     fingerprint: dict[str, Any] | None = None
+
+    @property
+    def build_flags(self) -> list[str]:
+        """For every command that builds."""
+        return ["--tactic-sources", self.tactic_sources] if self.tactic_sources else []
 
     def folder(self, name: str) -> Path:
         (self.work / name).mkdir(parents=True, exist_ok=True)
@@ -98,12 +107,10 @@ class Bench:
         return done.returncode, json.loads(done.stdout or "{}")
 
     def build(self, model: object, *flags: object, home: Path | None = None) -> list[Built]:
-        if self.tactic_sources:
-            flags = (*flags, "--tactic-sources", self.tactic_sources)
         started = time.monotonic()
         code, reply = self.orchestrate(
             *("build", "--model", model, "--target", self.target),
-            *("--out", self.work / "engines", *flags),
+            *("--out", self.work / "engines", *flags, *self.build_flags),
             home=home,
         )
         seconds = time.monotonic() - started
@@ -126,6 +133,11 @@ class Bench:
             finished = run_engine(files, None, feeds, runner, context, scratch)
             expect(not finished.failure, str(finished.failure))
             yield finished
+
+    def judge(self, built: Built, verifier: BaseVerifier) -> dict[str, Check]:
+        """An FP16 engine's checks, by a verifier of another model than the one that was built."""
+        with self.running(built, verifier) as finished:
+            return verifier.judge(finished.folder, finished.result, "fp16")
 
     def on_target(self, task: str, engines: dict[str, Built], frame: Array, **settings: Any) -> Any:
         """Call a function of `on_target.py` beside TensorRT, with each engine in a folder."""

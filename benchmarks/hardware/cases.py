@@ -12,7 +12,7 @@ import onnx
 from onnxruntime.quantization import QuantType
 
 from benchmarks.hardware import runtime_cases
-from benchmarks.hardware.bench import SHAPES, Bench, Figures, Wrong, data, expect
+from benchmarks.hardware.bench import SHAPES, Bench, Figures, Wrong, data, expect, expect_passed
 from orchestrator.data.files import list_images
 from orchestrator.data.npz import read_outputs
 from orchestrator.formats.darknet.model import load
@@ -84,8 +84,7 @@ def wrong_decode(bench: Bench) -> Figures:
     other = bench.folder("wrong-decode") / "other.cfg"
     other.write_text("\n".join(lines))
     verifier = Verifier(load(other, Options(weights=SHAPES.with_suffix(".weights"))), samples)
-    with bench.running(built, verifier) as finished:
-        verdicts = verifier.judge(finished.folder, finished.result, "fp16")
+    verdicts = bench.judge(built, verifier)
     failed = [name for name, check in verdicts.items() if check.status == "failed"]
     expect(failed == ["accuracy", "detections"], f"the failed checks are {failed}")
     return {"failed_checks": failed}
@@ -104,11 +103,8 @@ def dla_forms(bench: Bench) -> Figures:
     # The file does not say which layers are the decode, which a DLA build keeps in FP32.
     decode = model.reference().fp32_tensors.intersection(node.output[0] for node in nodes)
     [built] = bench.build(path, *(f"--keep-fp32={name}" for name in sorted(decode)))
-    verifier = Verifier(model, samples)
-    with bench.running(built, verifier) as finished:
-        verdicts = verifier.judge(finished.folder, finished.result, "fp16")
-    for name, check in verdicts.items():
-        expect(check.status == "passed", f"{name} is {check.status}: {check.reason}")
+    verdicts = bench.judge(built, Verifier(model, samples))
+    expect_passed(verdicts)
     return {name: verdicts[name].figures for name in ("accuracy", "detections", "latency")}
 
 

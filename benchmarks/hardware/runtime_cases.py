@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import onnx
 
-from benchmarks.hardware.bench import SHAPES, Bench, Built, Figures, data, expect
+from benchmarks.hardware.bench import SHAPES, Bench, Built, Figures, data, expect, expect_passed
 from orchestrator.capabilities import oldest_capabilities
 from orchestrator.end_to_end.interface import EndToEnd
 from orchestrator.formats.darknet.model import load
@@ -47,11 +47,8 @@ def other_generation(bench: Bench, generation: Generation) -> Figures:
     made = {node.output[0] for node in onnx.load(path).graph.node}
     pins = ["end_to_end/*", *sorted(engine.model.reference().fp32_tensors & made)]
     [built] = bench.build(path, *(f"--keep-fp32={name}" for name in pins))
-    verifier = EndToEndVerifier(engine, samples)
-    with bench.running(built, verifier) as finished:
-        verdicts = verifier.judge(finished.folder, finished.result, "fp16")
-    for name, check in verdicts.items():
-        expect(check.status == "passed", f"{name} is {check.status}: {check.reason}")
+    verdicts = bench.judge(built, EndToEndVerifier(engine, samples))
+    expect_passed(verdicts)
     figures = {name: verdicts[name].figures for name in ("detections", "latency")}
     return {"nms": engine.record()["nms"], "input": engine.input.dtype, **figures}
 
@@ -75,7 +72,7 @@ def yolo_fastest(bench: Bench) -> Figures:
 
     found = bench.on_target("detect", {"model": built}, cv2.imread(str(image)))
     expect(found["refusal"], "a frame of floats was accepted")
-    flags += ["--tactic-sources", bench.tactic_sources] if bench.tactic_sources else []
+    flags += bench.build_flags
     code, reply = bench.orchestrate("run", "--model", cfg, image, "--target", bench.target, *flags)
     expect(code == 0 and reply["computed_by"] == "tensorrt", str(reply))
     by_run = [[d["class"], d["score"], *d["box"]] for d in reply["images"][0]["detections"]]
@@ -117,9 +114,8 @@ def profile(bench: Bench) -> Figures:
 
 def compare(bench: Bench) -> Figures:
     samples = bench.shapes(16, seed=3)
-    flags = ["--tactic-sources", bench.tactic_sources] if bench.tactic_sources else []
     code, reply = bench.orchestrate(
-        *("compare", "--model", SHAPES, "--target", bench.target, *flags),
+        *("compare", "--model", SHAPES, "--target", bench.target, *bench.build_flags),
         *("--precision", "fp16", "--precision", "int8", "--samples", samples, "--labels", samples),
         *("--html", bench.folder("compare") / "shapes.html"),
     )
