@@ -228,7 +228,7 @@ def _origin(url: str) -> str:
 
 
 def _explanation(response: HTTPResponse) -> Tuple[List[str], str]:
-    """The registry's own codes and messages. Any other body is left out, as it may quote the request."""
+    """The registry's own codes and messages. Any other body may quote the request."""
     try:
         errors = json_object(read_document(response))["errors"]
         codes = [str(error.get("code")) for error in errors]

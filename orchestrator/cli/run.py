@@ -14,7 +14,9 @@ from orchestrator.cli.console import Console
 @command
 def run(
     console: Console,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE|DIR...", show_default=False)],
+    images: Annotated[
+        list[Path], typer.Argument(metavar="IMAGE|DIR...", help="Images, or folders of them.")
+    ],
     model: flags.Model,
     *,
     target: flags.OneTarget = None,

@@ -45,7 +45,9 @@ class Host(Setting):
     """A machine that builds or runs engines, or a pool of nodes that builds them."""
 
     name: str = Field(description="Taken from the table's name.")
-    ssh: str | None = Field(None, description="ssh://USER@HOST:PORT or an alias; none is local.")
+    ssh: str | None = Field(
+        None, description="ssh://USER@HOST:PORT or an alias; by default its name."
+    )
     identity_file: Path | None = Field(None, description="A private key to try first, as `ssh -i`.")
     proxy_jump: str | None = Field(None, description="Jump hosts, as `ssh -J`.")
     board: str | None = Field(None, description="The board that the probe must find.")
