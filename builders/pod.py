@@ -65,7 +65,7 @@ def _require_gpu(expected: Dict[str, str]) -> None:
     """The engine will be stored under the fingerprint of that GPU."""
     found = probe.in_background(probe.cuda_device)()
     if "error" in found:
-        _fail("gpu", "no GPU that works ({})".format(found["error"]))
+        _fail("no gpu", found["error"])
     if any(" ".join(found[key].split()) != value for key, value in expected.items()):
         _fail("gpu", "a {name} (compute capability {compute_capability})".format(**found))
 

@@ -39,8 +39,8 @@ from orchestrate_oci.errors import (
 )
 
 SILENT_SECONDS = 20.0
-UPLOAD_SILENT_SECONDS = 300.0
-"""A registry says nothing while it moves a large blob into its storage."""
+STORED_BYTES_PER_SECOND = 2 << 20
+"""A registry says nothing while it moves a blob into its storage, which may be this slow."""
 RETRIES = 4
 FIRST_PAUSE_SECONDS = 0.2
 MAX_PAUSE_SECONDS = 60.0
@@ -67,8 +67,9 @@ def retrying(action: Callable[[], T], progress: Callable[[], int] = lambda: 0) -
         except Unavailable as error:
             if progress() > furthest:
                 failures, furthest = 0, progress()
-            # A time-out has cost its wait already, so it is tried only once more.
-            failures += RETRIES if isinstance(error, TimedOut) else 1
+            elif isinstance(error, TimedOut):  # That has cost its wait already.
+                raise
+            failures += 1
             pause = error.retry_after or FIRST_PAUSE_SECONDS * 2 ** (failures - 1)
             if failures > RETRIES or pause > MAX_PAUSE_SECONDS:
                 raise
@@ -157,7 +158,7 @@ class RegistrySession:
             raise Corrupt("it names an address that is not HTTP")
         headers = {"User-Agent": "trt-orchestrator", **headers}
         data = body() if callable(body) else body
-        seconds = UPLOAD_SILENT_SECONDS if callable(body) else SILENT_SECONDS
+        seconds = SILENT_SECONDS + int(headers.get("Content-Length", 0)) / STORED_BYTES_PER_SECOND
         with network_errors():
             asked = request.Request(url, data, headers, method=method)
             return cast(HTTPResponse, self._opener.open(asked, timeout=seconds))

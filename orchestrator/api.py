@@ -293,13 +293,16 @@ def push_engines(
 def pull_engines(
     engines: str | Sequence[str],
     *,
+    force: bool = False,
     config: PathLike | None = None,
     listener: Listener | None = None,
 ) -> list[TransferResult]:
     """Pull engines from the registry into the store, by key or model."""
     from orchestrator.store.transfers import pull
 
-    return pull(_several(engines), load_config(_path(config)).store, Reporter(listener))
+    return pull(
+        _several(engines), load_config(_path(config)).store, Reporter(listener), force=force
+    )
 
 
 def export_engines(

@@ -28,6 +28,10 @@ class DamagedArtifact(BuildFailed):
     """The registry works, but what it holds under one tag cannot be used."""
 
 
+class RegistryDown(Unreachable):
+    """It is not only refusing this user."""
+
+
 def open_repository(text: str, ca_bundle: Path | None) -> Repository:
     """Nothing is contacted yet."""
     address = checked_repository(text, "The registry")
@@ -81,7 +85,7 @@ def registry_errors(address: RepositoryAddress) -> Iterator[None]:
             ) from None
         if isinstance(error, Unavailable):
             remedy = "Check its address and its free space, then run the same command again."
-            raise Unreachable(f"{name} is unavailable: {why}.", remedy) from None
+            raise RegistryDown(f"{name} is unavailable: {why}.", remedy) from None
         if isinstance(error, Untrusted):
             raise Unreachable(
                 f"{name} is not trusted: {why}.",
@@ -95,6 +99,8 @@ def registry_errors(address: RepositoryAddress) -> Iterator[None]:
                 "With none to push, set `read_only = true` under [store].",
             ) from None
         remedy = "Check that the repository exists, its quota, and whether its tags may move."
+        if address.plain_http:
+            remedy += " If it has TLS, leave out http://."
         raise BuildFailed(f"{name} refused: {why}.", remedy) from None
 
 

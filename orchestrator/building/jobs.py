@@ -69,6 +69,7 @@ def run_job(
     status = queue.submit(job, launcher, reporter, fresh=fresh)
     context.running[job.id] = where
     if context.detach and status.state != "succeeded":
+        queue.await_start(job.id, reporter)
         raise Detached(f"job {job.id} on {host.name}")
     meanwhile()
     status = queue.wait(job.id, reporter)

@@ -51,12 +51,13 @@ def list_(
     """List the stored engines, newest first, and report damaged ones."""
     engines, damaged = _in_registry(console) if remote else _in_store(console)
     rows = [_row(engine) for engine in engines]
+    place = f" in {console.config.store.registry}" if remote else ""
     console.show(
         {
             "engines": engines,
             "damaged": [{"key": key, "problem": problem} for key, problem in damaged.items()],
         },
-        table(_COLUMNS, rows) if rows else "No engines are stored.",
+        table(_COLUMNS, rows) if rows else f"No engines are stored{place}.",
     )
 
 
@@ -188,6 +189,7 @@ def push(
 def pull(
     console: Console,
     engines: Annotated[list[str], typer.Argument(metavar="ENGINE...", help="Keys or models.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace the store's copy.")] = False,
 ) -> None:
     """Pull engines from the registry into the store. A build pulls what it needs.
 
@@ -198,7 +200,8 @@ def pull(
     from orchestrator import api
 
     config, listener = console.config_path, console.reporter.listener
-    _show_transfers(console, api.pull_engines(engines, config=config, listener=listener))
+    results = api.pull_engines(engines, force=force, config=config, listener=listener)
+    _show_transfers(console, results)
 
 
 def _show_transfers(console: Console, results: "list[TransferResult]") -> None:

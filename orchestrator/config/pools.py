@@ -1,5 +1,6 @@
 """A host's `kubernetes` table, which makes it a pool of like nodes."""
 
+import re
 from pathlib import Path
 
 from pydantic import Field
@@ -11,6 +12,8 @@ from orchestrator.values import Setting
 GPU_RESOURCE = "nvidia.com/gpu"
 POOL_HOST_KEYS = {"name", "kubernetes", "groups", "builder", "tensorrt", "images"}
 """The other keys of a host describe one machine."""
+
+_QUANTITY = re.compile(r"[\d.]+([eE][-+]?\d+|[numkMGTPE]|[KMGTPE]i)?")
 
 Quantities = dict[str, str | int | float]
 
@@ -45,6 +48,14 @@ class PoolSettings(Setting):
                 checked_repository(text, f"{place}.{key}")
         if GPU_RESOURCE in {*self.limits, *self.requests}:
             raise InputError(f"{place} sets {GPU_RESOURCE}.", "Remove it: a build takes one GPU.")
+        for key, amounts in (("limits", self.limits), ("requests", self.requests)):
+            for name, amount in amounts.items():
+                lacks_unit = name == "memory" and re.fullmatch(r"[\d.]{1,6}m?", str(amount))
+                if lacks_unit or not _QUANTITY.fullmatch(str(amount)):
+                    raise InputError(
+                        f"{place}.{key}.{name} cannot be {amount!r}.",
+                        'Write it as Kubernetes does: memory = "16Gi", or cpu = "500m".',
+                    )
         defaults = {
             "registry": self.registry or (None if store.read_only else store.registry),
             "image_registry": self.image_registry or self.registry or store.registry,

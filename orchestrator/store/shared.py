@@ -20,6 +20,7 @@ from orchestrator.files import write_atomically
 from orchestrator.platforms.facts import Fingerprint
 from orchestrator.registries import (
     DamagedArtifact,
+    RegistryDown,
     download_bytes,
     open_repository,
     registry_errors,
@@ -179,6 +180,8 @@ class SharedStore:
     def _note_failure(self, direction: str, error: OrchestrateError, reporter: Reporter) -> None:
         if isinstance(error, Unreachable):
             self._failed_at[direction] = time.monotonic()
+        if isinstance(error, RegistryDown):
+            self._failed_at["push"] = time.monotonic()
         if error.cause not in self._warned:
             self._warned.add(error.cause)
             remedy = _IF_DAMAGED if isinstance(error, DamagedArtifact) else error.remedy

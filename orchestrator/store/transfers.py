@@ -48,6 +48,9 @@ def push(
         )
     if names is None:
         entries = [store.verified(entry) for entry in store.entries()]
+        for each in entries:
+            if isinstance(each, DamagedEntry):
+                reporter.warn(f"{each.folder.name[:SHORT_KEY]} is not pushed: {each.problem}.")
         engines = [(each.manifest, each.engine) for each in entries if isinstance(each, Entry)]
     else:
         engines = [_intact(name, store) for name in names]
@@ -61,13 +64,15 @@ def push(
     return results
 
 
-def pull(names: Sequence[str], settings: StoreSettings, reporter: Reporter) -> list[TransferResult]:
+def pull(
+    names: Sequence[str], settings: StoreSettings, reporter: Reporter, *, force: bool
+) -> list[TransferResult]:
     registry, store = registry_of(settings), Store()
     results = []
     for manifest in [_find(name, registry) for name in names]:
         about = reporter.about(manifest.model.name)
         with store.lock_key(manifest.key, lambda: None):
-            if is_missing := not isinstance(store.get(manifest.key), Entry):
+            if is_missing := force or not isinstance(store.get(manifest.key), Entry):
                 registry.pull(manifest, store, about)
         about.done()
         results.append(_result(manifest, "pulled" if is_missing else "present", registry))

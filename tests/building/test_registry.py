@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -298,6 +299,14 @@ def test_a_registry_that_cannot_be_used_costs_one_warning(board, registry, tmp_p
         assert "hunter2" not in said
 
 
+def test_a_silent_registry_is_waited_for_once(board, gateway, monkeypatch):
+    monkeypatch.setattr(session, "SILENT_SECONDS", 0.5)
+    gateway.fault = lambda request: time.sleep(2)
+    result, [warning] = build()
+    assert (result.status, len(gateway.requests)) == ("built", 1)
+    assert "did not answer in time" in warning
+
+
 @pytest.mark.parametrize("status", [413, 500, 403])
 def test_a_full_registry_still_gives_what_it_has(board, gateway, empty_store, status):
     build()
@@ -388,6 +397,7 @@ def test_push_pull_and_list(board, registry, empty_store, monkeypatch):
     assert "No engine" in orchestrate("engines", "pull", "0" * 64, expect=2).stderr
     assert run("pull", keys[0][:6]) == ["pulled"]
     assert run("pull", *keys) == ["present", "pulled"]
+    assert run("pull", keys[0], "--force") == ["pulled"]
     assert orchestrate("engines", "list").stdout == local
 
 

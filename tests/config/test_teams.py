@@ -74,6 +74,8 @@ def test_a_pool_takes_its_defaults_from_the_store_but_never_writes_to_a_read_onl
         ("[hosts.pool.kubernetes]\nnode_selecter = {}", "Did you mean 'node_selector'"),
         ('[hosts.pool.kubernetes]\nnamespace = "../x"', "namespace cannot be"),
         ('[hosts.pool.kubernetes]\nlimits = { "nvidia.com/gpu" = 2 }', "takes one GPU"),
+        ('[hosts.pool.kubernetes]\nlimits = { memory = "16GB" }', "limits.memory cannot be"),
+        ("[hosts.pool.kubernetes]\nrequests = { memory = 16 }", "requests.memory cannot be"),
     ],
 )
 def test_a_mistake_in_a_pool_is_named(text, message):

@@ -244,7 +244,7 @@ def test_a_silent_registry_is_waited_for_once(gateway, monkeypatch):
     gateway.fault = lambda _: time.sleep(0.5)
     with pytest.raises(TimedOut):
         client(gateway.repository).tags()
-    assert len(gateway.requests) <= 2
+    assert len(gateway.requests) <= 1
 
 
 def test_a_push_outlasts_another_client_that_sends_the_same_blob(gateway):

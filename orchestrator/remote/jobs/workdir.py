@@ -95,6 +95,9 @@ class Workdir:
         launcher.start(job, status.folder)
         return self.status(job.id)
 
+    def await_start(self, job_id: str, reporter: Reporter = SILENT) -> None:
+        """Raise if a job can never start. Here, `submit` has found that out already."""
+
     def wait(self, job_id: str, reporter: Reporter = SILENT) -> JobStatus:
         """Follow the job to its end. It is still `prepared` if its runner never got it going."""
         request = {"root": self._root, "id": _checked_id(job_id)}

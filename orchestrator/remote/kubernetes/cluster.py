@@ -75,10 +75,13 @@ class Cluster:
     def jobs(self, labels: str) -> list[Resource]:
         return self._items(self._batch.list_namespaced_job, label_selector=labels)
 
-    def create_job(self, job: Resource) -> None:
+    def create_job(self, job: Resource, *, dry_run: bool = False) -> None:
         """Do nothing if one of that name exists."""
-        create = self._batch.create_namespaced_job
-        self._call(create, body=job, field_validation="Strict", ignore=(409,))
+        checks: dict[str, Any] = {
+            "field_validation": "Strict",
+            "dry_run": "All" if dry_run else None,
+        }
+        self._call(self._batch.create_namespaced_job, body=job, ignore=(409,), **checks)
 
     def patch_job(self, job: Resource, change: Resource) -> None:
         # A list is a JSON patch in every version of the library.
@@ -188,6 +191,11 @@ class Cluster:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
             raise _Refusal(HTTPStatus.BAD_REQUEST, f"{place}: {first['msg']}") from None
+        except ValueError:  # Its text quotes the header that has the token.
+            raise Blocked(
+                f"The credentials for the cluster of {self.host.name} cannot be sent.",
+                "Remove any line break from the token in the kubeconfig.",
+            ) from None
         except self._api_exception as error:
             message = error.reason
             with suppress(ValueError, KeyError, TypeError):
@@ -207,7 +215,8 @@ class Cluster:
     def _explain(self, refusal: _Refusal) -> OrchestrateError:
         table = f"`kubernetes` under [hosts.{self.host.name}]"
         cause = f"The cluster of {self.host.name} refused: {refusal.message}"
-        if refusal.status == HTTPStatus.UNAUTHORIZED:
+        # The library goes on with no login when a credential plugin fails.
+        if refusal.status == HTTPStatus.UNAUTHORIZED or "system:anonymous" in refusal.message:
             return Unreachable(cause, "Log in to it again, until `kubectl get jobs` works.")
         if "exceeded quota" in refusal.message:
             return Blocked(cause, "Let other Jobs end, or raise the namespace's ResourceQuota.")

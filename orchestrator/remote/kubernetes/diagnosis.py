@@ -1,6 +1,7 @@
 """Why a pod has not started, or why it ended with no result, and what to do about it."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,11 @@ from typing import Any
 from orchestrator.config.pools import GPU_RESOURCE
 from orchestrator.errors import Blocked, BuildFailed, OrchestrateError, Unreachable
 from orchestrator.remote.kubernetes.cluster import Cluster
-from orchestrator.remote.kubernetes.job_spec import MAX_JOB_SECONDS
 from orchestrator.remote.kubernetes.nodes import PRODUCT_LABEL, selector_with
 from orchestrator.remote.kubernetes.state import ObservedJob
-from orchestrator.text import one_line, printable
+from orchestrator.text import format_duration, one_line, printable
 
+A_GPU = "a GPU"
 _RUN_AGAIN = "Run the same command to start it again."
 _CANNOT_PULL = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 
@@ -30,6 +31,9 @@ class Obstacle:
 
 def obstacle_of(seen: ObservedJob, cluster: Cluster) -> Obstacle | None:
     """What keeps a queued job's pod from starting, if anything does."""
+    if seen.job["spec"].get("suspend"):
+        error = Blocked("The Job is suspended.", "A queue such as Kueue resumes it in its turn.")
+        return Obstacle(error, "its turn")
     if not seen.pod:
         refusals = [e for e in cluster.events(seen.job) if e.get("reason") == "FailedCreate"]
         return _not_created(_said(refusals[-1]), cluster) if refusals else None
@@ -47,9 +51,7 @@ def obstacle_of(seen: ObservedJob, cluster: Cluster) -> Obstacle | None:
             "check that the nodes reach the registry and trust its CA. "
             "`orchestrate images push --registry` puts a builder image there.",
         )
-    if reason == "CreateContainerConfigError":
-        return _blocked(f"The pod cannot start: {said}", _how_to_make_secret(cluster))
-    if reason in ("CreateContainerError", "RunContainerError"):
+    if reason in ("CreateContainerConfigError", "CreateContainerError", "RunContainerError"):
         return _blocked(f"The pod cannot start: {said}", _check_runtime(cluster))
     if reason == "ContainerCreating":
         last = (cluster.events(seen.pod) or [{}])[-1]
@@ -73,14 +75,15 @@ def _not_created(said: str, cluster: Cluster) -> Obstacle:
 
 
 def _not_scheduled(said: str, cluster: Cluster) -> Obstacle:
-    said = said.partition(" preemption:")[0]
+    said = re.split(" (?:preemption:|no new claims)", said)[0]
     if f"Insufficient {GPU_RESOURCE}" in said:
         error = Blocked(
             f"The pod is Pending, as no node of the pool has a free GPU: {said}",
-            "It starts when one is free. If none is in use, check NVIDIA's device plugin: "
+            "It starts when one is free. If none is in use, check `tolerations` and "
+            f"`node_selector` {_in_table(cluster)}, and NVIDIA's device plugin: "
             f"`kubectl describe nodes` must list {GPU_RESOURCE} as allocatable.",
         )
-        return Obstacle(error, "a GPU")
+        return Obstacle(error, A_GPU)
     # An autoscaler may yet add one.
     remedy = f"Check `node_selector`, `tolerations` and `limits` {_in_table(cluster)}."
     return Obstacle(Blocked(f"The pod is Pending, as no node fits it: {said}", remedy), "a node")
@@ -109,7 +112,8 @@ def failure_of(seen: ObservedJob, cluster: Cluster, log: str) -> OrchestrateErro
             f"`limits.ephemeral-storage` {_in_table(cluster)}. Avoid spot nodes for long builds.",
         )
     if verdict.get("reason") == "DeadlineExceeded":
-        return BuildFailed(f"The Job did not end in {MAX_JOB_SECONDS // 3600} hours.", _RUN_AGAIN)
+        deadline = seen.job["spec"]["activeDeadlineSeconds"]
+        return BuildFailed(f"The Job did not end in {format_duration(deadline)}.", _RUN_AGAIN)
     if own := _own_report(ended, seen, cluster):
         return own
     if seen.state == "succeeded":
@@ -134,6 +138,8 @@ def _own_report(
         said = one_line(str(report["message"]))
         if report["kind"] == "gpu":
             return _other_gpu(said, seen, cluster)
+        if report["kind"] == "no gpu":
+            return OtherGpu(f"The pod sees no GPU that works: {said}.", _check_runtime(cluster))
         if report["kind"] == "login":
             cause = f"The registry refused the pod: {said}."
             return Unreachable(cause, _how_to_make_secret(cluster))

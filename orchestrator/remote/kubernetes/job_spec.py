@@ -5,12 +5,15 @@ import json
 from functools import cache
 from typing import Any
 
+from orchestrate_oci.address import parse_repository
 from orchestrator import locations
 from orchestrator.config.pools import GPU_RESOURCE, PoolSettings
 from orchestrator.images.catalogue import REPOSITORY
 from orchestrator.remote.jobs.transfer import zip_of
 from orchestrator.remote.kubernetes.cluster import Resource
+from orchestrator.values import digest_of
 
+NAME_PREFIX = "orchestrate-"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 RUN_LABEL = f"{REPOSITORY}/run"
 """Tells a Job's pod from that of an earlier Job of the same name."""
@@ -31,8 +34,10 @@ _BOOTSTRAP = (
 )
 
 
-def job_name(job_id: str) -> str:
-    return f"orchestrate-{job_id}"
+def job_name(job_id: str, settings: PoolSettings) -> str:
+    """Clients with another repository could not collect it, so they have Jobs of their own."""
+    repository = parse_repository(settings.registry or "")
+    return f"{NAME_PREFIX}{job_id}-{digest_of(str(repository))[:6]}"
 
 
 def job_spec(
@@ -43,6 +48,7 @@ def job_spec(
     order: dict[str, Any],
     record: str,
     *,
+    max_seconds: int = MAX_JOB_SECONDS,
     keep_seconds: int = KEEP_UNCOLLECTED_SECONDS,
 ) -> Resource:
     """`order` is for builders/pod.py, and `record` for any client that finds the Job."""
@@ -71,13 +77,17 @@ def job_spec(
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"name": job_name(job_id), "labels": labels, "annotations": {RECORD: record}},
+        "metadata": {
+            "name": job_name(job_id, settings),
+            "labels": labels,
+            "annotations": {RECORD: record},
+        },
         "spec": {
             "backoffLimit": 0,
             "podFailurePolicy": {
                 "rules": [{"action": "FailJob", "onPodConditions": [on_eviction]}]
             },
-            "activeDeadlineSeconds": MAX_JOB_SECONDS,
+            "activeDeadlineSeconds": max_seconds,
             "ttlSecondsAfterFinished": keep_seconds,
             "template": {"metadata": {"labels": labels, "annotations": keep_node}, "spec": pod},
         },
@@ -98,7 +108,8 @@ def _container(settings: PoolSettings, image: str, order: dict[str, Any]) -> Res
         variables["NVIDIA_DISABLE_REQUIRE"] = "true"
     env: list[Resource] = [{"name": name, "value": value} for name, value in variables.items()]
     if settings.registry_secret and "registry" in order:
-        source = {"name": settings.registry_secret, "key": ".dockerconfigjson"}
+        # Optional, since a pod that waited for a missing Secret would keep its GPU.
+        source = {"name": settings.registry_secret, "key": ".dockerconfigjson", "optional": True}
         env.append({"name": "POD_LOGIN", "valueFrom": {"secretKeyRef": source}})
     limits, requests = (
         {name: str(amount) for name, amount in amounts.items()}
@@ -107,6 +118,7 @@ def _container(settings: PoolSettings, image: str, order: dict[str, Any]) -> Res
     return {
         "name": "builder",
         "image": image,
+        "imagePullPolicy": "IfNotPresent" if "@" in image else "Always",
         "command": ["python3", "-c", _BOOTSTRAP],
         "workingDir": _WORK,
         "env": env,

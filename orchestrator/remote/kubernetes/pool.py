@@ -1,10 +1,11 @@
 """A pool's jobs, seen from the client. The Job is the only record, so any client can attach."""
 
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
-from orchestrator.errors import BuildFailed, OrchestrateError
+from orchestrator.errors import Blocked, BuildFailed, OrchestrateError
 from orchestrator.events import SILENT, Reporter
 from orchestrator.images.recipe import ImageFacts
 from orchestrator.platforms.facts import Facts
@@ -12,10 +13,16 @@ from orchestrator.registries import DamagedArtifact
 from orchestrator.remote.jobs.failures import CANCELLED
 from orchestrator.remote.jobs.job import Job, JobStatus, Launcher
 from orchestrator.remote.kubernetes.cluster import Cluster
-from orchestrator.remote.kubernetes.diagnosis import OtherGpu, failure_of, was_oom_killed
+from orchestrator.remote.kubernetes.diagnosis import (
+    A_GPU,
+    OtherGpu,
+    failure_of,
+    obstacle_of,
+    was_oom_killed,
+)
 from orchestrator.remote.kubernetes.images import pinned
 from orchestrator.remote.kubernetes.job_files import JobFiles, PodResult, new_run
-from orchestrator.remote.kubernetes.job_spec import COLLECTED, job_spec
+from orchestrator.remote.kubernetes.job_spec import COLLECTED, job_name, job_spec
 from orchestrator.remote.kubernetes.probe import forget_facts, pool_id
 from orchestrator.remote.kubernetes.state import JobRecord, ObservedJob, observe, observe_all
 from orchestrator.remote.kubernetes.watch import EVENT_MARK, JobWatch
@@ -31,6 +38,8 @@ class PoolQueue:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._host = cluster, cluster.host
+        self.ran_in: ImageFacts | None = None
+        """The image of the job that ended last, which another client may have chosen."""
         self._reporter = SILENT
         self._submitted: dict[str, ObservedJob] = {}
         self._ended: dict[str, tuple[ObservedJob, PodResult]] = {}
@@ -60,32 +69,41 @@ class PoolQueue:
 
     def start(self, job: Job, image: ImageFacts, facts: Facts, *, check_gpu: bool) -> None:
         """Create the Job, in place of one that cannot serve."""
-        old, run = observe(self._cluster, job.id), new_run()
-        order = self._files.send(job, run, self._reporter)
-        if check_gpu:
-            order["gpu"] = {"name": facts.gpu, "compute_capability": facts.compute_capability}
+        cluster, run = self._cluster, new_run()
         record = JobRecord(
             host=self._host.name,
             title=job.title,
             ticket=job.ticket,
             settings=self._settings_id(image),
-            pool=pool_id(self._cluster),
+            pool=pool_id(cluster),
             facts=facts,
-        )
-        settings, text = self._cluster.settings, record.model_dump_json(exclude_defaults=True)
-        if old and not (old.status.is_active and self._can_attach(old, image, fresh=True)):
-            self._cluster.delete_job(old.job)
-        self._cluster.create_job(job_spec(settings, job.id, run, pinned(image), order, text))
+            image=image,
+        ).model_dump_json(exclude_defaults=True)
+        spec = partial(job_spec, cluster.settings, job.id, run, pinned(image), record=record)
+        # A Job that the cluster would refuse costs no upload, and takes no other's place.
+        cluster.create_job(spec(order=self._files.access()), dry_run=True)
+        order = self._files.send(job, run, self._reporter)
+        if check_gpu:
+            order["gpu"] = {"name": facts.gpu, "compute_capability": facts.compute_capability}
+        old = observe(cluster, job.id)
+        if old and not self._can_attach(old, image, fresh=True):
+            cluster.delete_job(old.job)
+            self._tidy(old)
+        cluster.create_job(spec(order=order))
+
+    def await_start(self, job_id: str, reporter: Reporter = SILENT) -> None:
+        with self._watching(job_id, reporter) as watch:
+            watch.until_under_way()
 
     def wait(self, job_id: str, reporter: Reporter = SILENT) -> JobStatus:
         """Follow the job to its end. Raises if it never ran, or left no result to collect."""
-        watch = JobWatch(self._cluster, job_id, reporter, self._cluster.settings.wait_minutes * 60)
-        ended = watch.until_end()
+        with self._watching(job_id, reporter) as watch:
+            ended = watch.until_end()
         # A Job that has gone may have been collected by another client, who leaves its result.
         seen = ended or watch.last or self._submitted.get(job_id)
         result = self._files.result(seen.run) if seen else None
         if seen and result and not (result.exit_code and was_oom_killed(seen)):
-            self._ended[job_id] = seen, result
+            self._ended[job_id], self.ran_in = (seen, result), seen.image
             state = "failed" if result.exit_code else "succeeded"
             tail = result.log[-LOG_TAIL_CHARACTERS:]
             ending = {"state": state, "exit_code": result.exit_code, "log_tail": tail}
@@ -130,16 +148,38 @@ class PoolQueue:
         return JobStatus(id=job_id, state=seen.state, log_tail=log).log_tail
 
     def list(self) -> list[JobStatus]:
-        own = [each for each in observe_all(self._cluster) if each.record.host == self._host.name]
+        cluster = self._cluster
+        own = [
+            each
+            for each in observe_all(cluster)
+            if each.job["metadata"]["name"] == job_name(each.id, cluster.settings)
+            and (each.record.host == self._host.name or each.record.pool == pool_id(cluster))
+        ]
         return sorted((each.status for each in own), key=lambda job: job.created or 0)
 
     def _can_attach(self, seen: ObservedJob, image: ImageFacts | None, fresh: bool) -> bool:
-        if seen.state == "queued":  # New settings may be the remedy for its wait.
-            return seen.record.settings == self._settings_id(image)
+        if seen.state == "queued":
+            return seen.record.settings == self._settings_id(image) or self._is_in_line(seen)
         if seen.state == "succeeded" and not fresh:
             with suppress(DamagedArtifact):
                 return self._files.result(seen.run) is not None
         return seen.state == "running"
+
+    def _is_in_line(self, seen: ObservedJob) -> bool:
+        """Whether it only waits its turn on this pool's nodes. If not, new settings may help."""
+        obstacle = obstacle_of(seen, self._cluster)
+        is_healthy = obstacle.waiting_for == A_GPU if obstacle else bool(seen.pod)
+        return is_healthy and seen.record.pool == pool_id(self._cluster)
+
+    @contextmanager
+    def _watching(self, job_id: str, reporter: Reporter) -> Iterator[JobWatch]:
+        watch = JobWatch(self._cluster, job_id, reporter, self._cluster.settings.wait_minutes * 60)
+        try:
+            yield watch
+        except Blocked:
+            if watch.last and not observe(self._cluster, job_id):  # It could never start.
+                self._tidy(watch.last)
+            raise
 
     def _settings_id(self, image: ImageFacts | None) -> str:
         settings = self._cluster.settings.model_dump(

@@ -23,7 +23,7 @@ from orchestrator.remote.kubernetes.job_files import JobFiles, new_run
 from orchestrator.remote.kubernetes.job_spec import job_spec
 from orchestrator.remote.kubernetes.nodes import common_labels
 from orchestrator.remote.kubernetes.state import JobRecord, observe_all
-from orchestrator.remote.kubernetes.watch import JobWatch
+from orchestrator.remote.kubernetes.watch import START_SECONDS, JobWatch
 from orchestrator.values import Record, digest_of
 
 KEEP_FACTS_SECONDS = 3600
@@ -96,6 +96,7 @@ def _run_probe(cluster: Cluster, reporter: Reporter, fresh: bool) -> Facts:
         probe_image(host),
         order,
         record,
+        max_seconds=round(settings.wait_minutes * 60) + START_SECONDS,
         keep_seconds=KEEP_PROBE_SECONDS,
     )
     patience = min(settings.wait_minutes * 60, CHECKUP_PATIENCE_SECONDS if fresh else float("inf"))

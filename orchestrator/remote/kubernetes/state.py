@@ -8,12 +8,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from orchestrator.images.catalogue import REPOSITORY
+from orchestrator.images.recipe import ImageFacts
 from orchestrator.platforms.facts import Facts
 from orchestrator.remote.jobs.job import JobState, JobStatus
 from orchestrator.remote.kubernetes.cluster import Cluster, Resource
 from orchestrator.remote.kubernetes.job_spec import (
     COLLECTED,
     MANAGED_BY,
+    NAME_PREFIX,
     RECORD,
     RUN_LABEL,
     job_name,
@@ -32,6 +34,7 @@ class JobRecord(Record):
     pool: str = ""
     """The `pool_id` that `facts` were read for."""
     facts: Facts | None = None
+    image: ImageFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class ObservedJob:
 
     @property
     def id(self) -> str:
-        return str(self.job["metadata"]["name"]).removeprefix(job_name(""))
+        return str(self.job["metadata"]["name"]).removeprefix(NAME_PREFIX).rpartition("-")[0]
 
     @property
     def run(self) -> str:
@@ -60,10 +63,14 @@ class ObservedJob:
 
     def container(self, state: str) -> Resource:
         """The details of `waiting`, `running` or `terminated`, if the builder is in that state."""
-        statuses = self.pod_status.get("containerStatuses") or ()
-        own: Resource = next((each for each in statuses if each["name"] == "builder"), {})
-        details: Resource = own.get("state", {}).get(state) or {}
+        details: Resource = self._builder.get("state", {}).get(state) or {}
         return details
+
+    @property
+    def image(self) -> ImageFacts | None:
+        """What it runs in. Of an image that was named by its tag, only the pod has the digest."""
+        image, digest = self.record.image, self._builder.get("imageID", "").partition("@")[2]
+        return image and image.model_copy(update={"digest": image.digest or digest or None})
 
     def condition(self, *types: str) -> Resource:
         """The first of these conditions that is true of the Job or its pod."""
@@ -103,12 +110,17 @@ class ObservedJob:
         )
 
     @property
+    def _builder(self) -> Resource:
+        statuses = self.pod_status.get("containerStatuses") or ()
+        return next((each for each in statuses if each["name"] == "builder"), {})
+
+    @property
     def _annotations(self) -> dict[str, str]:
         return self.job["metadata"].get("annotations") or {}
 
 
 def observe(cluster: Cluster, job_id: str) -> ObservedJob | None:
-    if not (job := cluster.job(job_name(job_id))):
+    if not (job := cluster.job(job_name(job_id, cluster.settings))):
         return None
     return ObservedJob(job, next(iter(cluster.pods(f"{RUN_LABEL}={_run_of(job)}")), None))
 

@@ -20,6 +20,9 @@ LAST_POLL_SECONDS = 3.0
 OUTAGE_SECONDS = 120
 """A control plane that is being upgraded is back within this."""
 REPLACEMENT_SECONDS = 1.0
+START_SECONDS = 1800
+"""For a pod that nothing is known to hold up. Its image may have 13 GB."""
+STARTING = "starting the pod"
 
 
 class JobWatch:
@@ -31,6 +34,15 @@ class JobWatch:
         self.tail: deque[str] = deque(maxlen=SHOWN_LOG_LINES)
         self._stage, self._since = "", time.monotonic()
         self._lines_shown = 0
+
+    def until_under_way(self) -> None:
+        """Return once its pod has started, or waits for something that may come."""
+        while (
+            (seen := self._observe()) and seen.state == "queued" and self._stage in ("", STARTING)
+        ):
+            self.last = seen
+            self._explain_wait(seen)
+            self._pause()
 
     def until_end(self) -> ObservedJob | None:
         """The ended Job, or `None` if it has gone. One that can never start is deleted."""
@@ -44,10 +56,13 @@ class JobWatch:
                 self._show_log(seen)
             if not seen.status.is_active:
                 return seen
-            # Quick while a pod starts or ends, and slow in a long queue.
-            waited = time.monotonic() - self._since
-            self._cluster.pause(min(FIRST_POLL_SECONDS + waited / 20, LAST_POLL_SECONDS))
+            self._pause()
         return None
+
+    def _pause(self) -> None:
+        """Briefly while a pod starts or ends, and longer in a long queue."""
+        waited = time.monotonic() - self._since
+        self._cluster.pause(min(FIRST_POLL_SECONDS + waited / 20, LAST_POLL_SECONDS))
 
     def _observe(self) -> ObservedJob | None:
         give_up = time.monotonic() + OUTAGE_SECONDS
@@ -69,7 +84,13 @@ class JobWatch:
         except ApiDown:  # The next observation waits for it.
             return
         if not obstacle:
-            self._enter("starting the pod")
+            self._enter(STARTING)
+            if (waited := time.monotonic() - self._since) > max(self._patience, START_SECONDS):
+                name, namespace = seen.job["metadata"]["name"], self._cluster.namespace
+                raise Blocked(
+                    f"The pod has not started in {format_duration(waited)}.",
+                    f"See why with: kubectl describe --namespace {namespace} pods {name}",
+                )
         elif not obstacle.waiting_for:
             self._cluster.delete_job(seen.job)  # Its pod may have a GPU.
             raise obstacle.error

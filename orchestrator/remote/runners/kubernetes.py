@@ -27,12 +27,16 @@ class KubernetesRunner(Runner):
 @dataclass(frozen=True)
 class PodLauncher:
     pool: "PoolQueue"
-    image: ImageFacts
+    chosen: ImageFacts
     facts: Facts
     has_gpu: bool
 
+    @property
+    def image(self) -> ImageFacts:
+        return self.pool.ran_in or self.chosen
+
     def start(self, job: Job, folder: str) -> None:
-        self.pool.start(job, self.image, self.facts, check_gpu=self.has_gpu)
+        self.pool.start(job, self.chosen, self.facts, check_gpu=self.has_gpu)
 
     def diagnose(self, status: JobStatus) -> str | None:
         """The pool has already raised any failure that only the cluster knows of."""

@@ -267,9 +267,14 @@ def test_a_queued_job_is_explained_attached_to_and_cancelled(gpu_pool, monkeypat
         assert "no node of the pool has a free GPU" in first
         assert "device plugin" in first
         monkeypatch.setenv("ORCHESTRATE_HOME", str(tmp_path / "another client"))
+        gpu_pool.use_double(limits={"memory": "1Gi"}, wait_minutes=0.02)  # It keeps its place.
         assert "Attached to job" in orchestrate(*BUILD, "--detach").stderr
         [job] = orchestrate("jobs", "list", "--json").json["jobs"]
         assert job["state"] == "queued"
+        [name] = [each["metadata"]["name"] for each in gpu_pool.items("jobs")]
+        gpu_pool.kubectl("patch", "job", name, '-p{"spec": {"suspend": true}}')
+        eventually(lambda: not gpu_pool.items("pods", BUILD_JOB))
+        assert "is suspended" in orchestrate("jobs", "wait", job["id"], expect=3).stderr
         assert "is cancelled" in orchestrate("jobs", "cancel", job["id"]).stdout
         assert not gpu_pool.items("jobs")
         assert not gpu_pool.tags("job-")
@@ -285,6 +290,9 @@ def test_new_settings_replace_a_job_that_waits_behind_a_quota(gpu_pool):
     assert "exceeded quota: small" in said
     assert "lower `limits`" in said
 
+    gpu_pool.use_double(limits={"mem ory": 1})
+    assert "refused" in orchestrate(*BUILD, expect=2).text
+    assert len(gpu_pool.items("jobs")) == len(gpu_pool.tags("job-")) == 1
     gpu_pool.use_double()
     assert "Give those amounts as `limits`" in orchestrate(*BUILD, expect=3).text
     gpu_pool.use_double(limits={"memory": "1Gi"})
@@ -299,16 +307,17 @@ def test_a_pod_that_is_oom_killed_names_its_limit_and_keeps_its_log(pool):
     assert orchestrate("jobs", "list", "--json").json["jobs"] == []
     [job] = pool.items("jobs")
     assert job["spec"]["ttlSecondsAfterFinished"] == 3600
-    name = job["metadata"]["name"].removeprefix("orchestrate-")
+    name = job["metadata"]["name"].removeprefix("orchestrate-")[:-7]
     assert orchestrate("jobs", "logs", name, "--json").json["job"]["state"] == "failed"
 
 
 def test_an_image_that_cannot_be_pulled_is_explained_and_frees_its_gpu(gpu_pool, cluster):
-    said = orchestrate(*BUILD, f"--image={cluster.registry.address}/absent:1", expect=3).text
+    absent = f"--image={cluster.registry.address}/absent:1"
+    said = orchestrate(*BUILD, absent, "--detach", expect=3).text
     assert "cannot pull the builder image (ImagePullBackOff)" in said
     assert "not found" in said
     assert "`pull_secrets`" in said
-    assert not gpu_pool.items("jobs")
+    assert (gpu_pool.items("jobs"), gpu_pool.tags("job-")) == ([], [])
     gpu_pool.use_double({"tensorrt": "8.6.1"})
     assert "images push trt8.6.1 --target pool" in orchestrate(*BUILD, expect=3).text
 
@@ -316,11 +325,11 @@ def test_an_image_that_cannot_be_pulled_is_explained_and_frees_its_gpu(gpu_pool,
 @pytest.mark.parametrize(
     ("settings", "code", "advice"),
     [
-        ({"registry_secret": "absent"}, 3, "kubectl create secret docker-registry absent"),
+        ({"registry_secret": "absent"}, 4, "kubectl create secret docker-registry absent"),
         ({"registry_secret": "wrong"}, 4, "The registry refused the pod: it answered 401"),
         ({"runtime_class": "absent"}, 3, 'RuntimeClass "absent" not found'),
         ({"node_selector": {"a": "b"}, "wait_minutes": 0.01}, 3, "Check `node_selector`"),
-        ({"limits": {"memory": "lots"}}, 3, "Check `kubernetes` under [hosts.pool]"),
+        ({"limits": {"mem ory": 1}}, 3, "Check `kubernetes` under [hosts.pool]"),
         ({"tolerations": [{"kee": "a"}]}, 3, "kee"),
         ({"context": "absent"}, 3, "kubectl config get-contexts"),
         ({"namespace": "default"}, 3, "may not create jobs, get jobs"),
@@ -357,10 +366,32 @@ def test_a_pool_builds_for_a_fleet_of_its_kind(gpu_pool, monkeypatch, tmp_path):
         )
         config.write(f'[[deploy]]\nto = "local"\nmodels = ["tiny"]\npath = "{Path.cwd()}/live"\n')
     result = fleet.refresh()
-    assert [(device.status, device.reason) for device in result.devices] == [("updated", None)]
+    assert result.counts == {"updated": 1}
     [engine] = result.engines
     assert (engine.source, engine.host, engine.status) == ("build", "pool", "ready")
     assert gpu_pool.tags("engine-") == [f"engine-{engine.key}"]
+
+
+@pytest.mark.parametrize(
+    ("user", "code", "advice"),
+    [
+        ({"token": "hunter2\n"}, 3, "line break"),
+        ({"token": "hunter2"}, 4, "Log in to it again"),
+        (
+            {"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "false"}},
+            4,
+            "Log in to it again",
+        ),
+    ],
+    ids=["malformed", "wrong", "expired"],
+)
+def test_a_login_that_fails_is_explained_and_not_shown(pool, user, code, advice):
+    path = Path(pool.env["KUBECONFIG"])
+    config = json.loads(path.read_text()) | {"users": [{"name": "tests", "user": user}]}
+    path.write_text(json.dumps(config))
+    said = orchestrate(*BUILD, expect=code).text
+    assert advice in said
+    assert "hunter2" not in said
 
 
 def test_inside_a_pod_its_service_account_is_used(pool, cluster, tmp_path, monkeypatch):
@@ -381,8 +412,36 @@ def test_inside_a_pod_its_service_account_is_used(pool, cluster, tmp_path, monke
 
 
 def test_a_read_only_store_needs_another_repository_for_jobs(gpu_pool, cluster, monkeypatch):
+    orchestrate(*BUILD, "--detach")
     monkeypatch.setenv("ORCHESTRATE_REGISTRY_READ_ONLY", "1")
     assert "set another repository as `registry`" in orchestrate(*BUILD, expect=3).text
     gpu_pool.use_double(registry=f"{cluster.registry.address}/scratch")
     assert "tiny for pool: built" in orchestrate(*BUILD).stdout
-    assert gpu_pool.tags() == []
+    assert gpu_pool.tags() == gpu_pool.tags("job-")
+    assert len(gpu_pool.items("jobs")) == 1, "the Job of the other repository is left alone"
+
+
+def test_the_manifest_names_the_image_that_ran(gpu_pool, cluster):
+    ran = cluster.double_images["Tesla T4"]
+    orchestrate(*BUILD, "--detach")
+    [job] = gpu_pool.items("jobs")
+    digest = job["spec"]["template"]["spec"]["containers"][0]["image"].partition("@")[2]
+    # The same tag now has another image.
+    moved = f"{cluster.registry.address}/moved"
+    copy = ["oras", "copy", *(f"--{side}-ca-file={cluster.registry.ca}" for side in ("from", "to"))]
+    other = cluster.double_images["Quadro RTX 4000"]
+    subprocess.run([*copy, other, f"{moved}:{ran.rpartition(':')[2]}"], check=True)
+    gpu_pool.configure({"tensorrt": DOUBLE}, image_registry=moved)
+    [attached] = orchestrator.build("tiny", "pool")
+    assert (attached.manifest.build.image.reference, attached.manifest.build.image.digest) == (
+        ran,
+        digest,
+    )
+
+    # A tag that has moved is pulled again.
+    subprocess.run([*copy, other, f"{moved}:own"], check=True)
+    assert "differ" in orchestrator.build("tiny", "pool", image=f"{moved}:own")[0].reason
+    subprocess.run([*copy, ran, f"{moved}:own"], check=True)
+    gpu_pool.use_double()
+    [own] = orchestrator.build("tiny", "pool", image=f"{moved}:own")
+    assert own.manifest.build.image.digest == digest
