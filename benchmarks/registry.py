@@ -1,6 +1,6 @@
 """`engines pull` against `oras pull`, and a lookup among 10 engines and among 1,000.
 
-    python -m benchmarks.registry [--megabytes 125] [--runs 11] [--gigabits 1]
+    python -m benchmarks.registry [--megabytes 125] [--runs 21] [--gigabits 1]
 
 The registry is a real Distribution on loopback, with TLS and a password. There the CPU is the
 limit, and starting Python counts for the most. `--gigabits` needs root: it has the kernel limit
@@ -80,7 +80,7 @@ def compare_lookups(server: Distribution, manifest: Manifest, engine: Path) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=125)
-    parser.add_argument("--runs", type=int, default=11)
+    parser.add_argument("--runs", type=int, default=21)
     parser.add_argument("--gigabits", type=float)
     arguments = parser.parse_args()
     if arguments.gigabits:
