@@ -128,7 +128,7 @@ class Bench:
     def running(self, built: Built, verifier: BaseVerifier) -> Iterator[JobResult]:
         """Run an engine on the target with a verifier's inputs."""
         with self._runner(built) as (runner, context), context.store.scratch() as scratch:
-            files = [built.engine.with_name(file.file) for file in built.manifest.delivered]
+            files = built.manifest.delivered_paths(built.engine)
             feeds = verifier.write_feeds(scratch)
             finished = run_engine(files, None, feeds, runner, context, scratch)
             expect(not finished.failure, str(finished.failure))

@@ -48,7 +48,7 @@ class EngineIO:
         for number, batch in enumerate(self.batcher.batches(images) if images else ()):
             feeds.append(scratch / f"images-{number}.npz")
             write_tensors(feeds[-1], batch)
-        files = [entry.folder / file.file for file in entry.manifest.delivered]
+        files = entry.manifest.delivered_paths(entry.engine)
         done = run_engine(files, self.plan.options.dla, feeds, self.plan.runner, context, scratch)
         if done.failure:
             raise done.failure

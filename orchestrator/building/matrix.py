@@ -7,7 +7,13 @@ from pathlib import Path
 from orchestrator.building.context import Context, Detached, local_file_errors
 from orchestrator.building.request import BuildRequest
 from orchestrator.building.results import BuildResult
-from orchestrator.building.sources import MAX_PARALLEL_BUILDS, get_or_build, preview, sources_for
+from orchestrator.building.sources import (
+    MAX_PARALLEL_BUILDS,
+    get_or_build,
+    preview,
+    queue_of,
+    sources_for,
+)
 from orchestrator.errors import BuildFailed, InputError, OrchestrateError
 from orchestrator.formats.lookup import ModelSet, find_models
 from orchestrator.options import Options, flag_of
@@ -135,17 +141,15 @@ def _dry_run(group: BuildGroup, context: Context) -> list[BuildResult]:
 
 def run_builds(groups: Sequence[BuildGroup], context: Context) -> list[list[BuildResult]]:
     """Groups with the same first engine run in turn, so that one host builds for them all."""
-    hosts: dict[str, str] = {}
+    queues: dict[str, str | None] = {}
     for group in groups:
-        key, host = group.requests[0].key, group.target.host
-        hosts.setdefault(
-            key, key if host.kubernetes else host.name
-        )  # A cluster queues them itself.
+        key = group.requests[0].key
+        queues.setdefault(key, queue_of(group.target.host.name, key, context))
     try:
         return map_by_host(
             _GroupBuilder(context).build,
             groups,
-            lambda group: hosts[group.requests[0].key],
+            lambda group: queues[group.requests[0].key],
             parallel=MAX_PARALLEL_BUILDS,
         )
     except KeyboardInterrupt:

@@ -107,7 +107,7 @@ def copy_delivered(
 
     The copies that are hashed are what runs, whatever a build publishes meanwhile.
     """
-    originals = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
+    originals = manifest.delivered_paths(engine)
     copies = [scratch / "delivered" / path.name for path in originals]
     altered = [
         path

@@ -157,6 +157,12 @@ class RegistrySource(EngineSource):
         return True
 
 
+def queue_of(host: str | None, key: str, context: Context) -> str | None:
+    """Builds in one queue run in turn. On a pool each has its own, as the cluster queues them."""
+    declared = context.config.hosts.get(host) if host else None
+    return key if declared and declared.kubernetes else host
+
+
 def registry_sources(wanted: WantedEngine, context: Context) -> Iterator[EngineSource]:
     """The registry, if it has the engine."""
     if not (shared := context.shared) or context.force:

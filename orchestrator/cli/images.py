@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from orchestrator.config.hosts import Host
     from orchestrator.images.recipe import Recipe
     from orchestrator.platforms.facts import Target
+    from orchestrator.remote.jobs.workdir import Workdir
 
 app = subcommands("List, render, build, send and remove builder images.")
 
@@ -116,7 +117,7 @@ def push(
       orchestrate images push trt10 --registry registry.example.com/vision/engines
     """
     from orchestrator.remote.runners.docker.image_cache import platform_of, send_image
-    from orchestrator.remote.runners.docker.image_jobs import build_image, describe_image
+    from orchestrator.remote.runners.docker.image_jobs import describe_image
     from orchestrator.remote.targets import hosts_named
 
     if bool(targets) == bool(registry):
@@ -131,10 +132,7 @@ def push(
         recipe = _recipe(name, target)
         if describe_image(there, recipe.tag):
             return {"tag": recipe.tag, "sent": False}, [f"{recipe.tag} is already there."]
-        platform = platform_of(there.transport)
-        foreign = None if platform == platform_of(here.transport) else platform
-        # The recipe has the target's base and wheel, but the network settings are this machine's.
-        build_image(recipe, here.host.images, here, reporter, foreign)
+        _build_here(recipe, platform_of(there.transport), here, reporter)
         free_mib = target.facts.docker.disk_free_mib if target.facts.docker else None
         send_image(recipe.tag, here.transport, there.transport, free_mib, reporter)
         return {"tag": recipe.tag, "sent": True}, [f"Sent {recipe.tag}."]
@@ -181,8 +179,7 @@ def _push_to_registries(
     from orchestrator.images.catalogue import find_image
     from orchestrator.images.recipe import recipe_for, tag_in_registry
     from orchestrator.remote.kubernetes.images import declared_image, image_registry
-    from orchestrator.remote.runners.docker.image_cache import platform_of, push_image
-    from orchestrator.remote.runners.docker.image_jobs import build_image
+    from orchestrator.remote.runners.docker.image_cache import push_image
 
     def recipe_of(host: Host) -> Recipe:
         if not (image := find_image(name) if name else host.kubernetes and declared_image(host)):
@@ -206,12 +203,20 @@ def _push_to_registries(
         here = console.workdir(local)
         for reference, recipe in references.items():
             platform = "linux/amd64" if recipe.image.architecture == "x86_64" else "linux/arm64"
-            foreign = None if platform == platform_of(here.transport) else platform
-            build_image(recipe, local.images, here, reporter, foreign)
+            _build_here(recipe, platform, here, reporter)
             push_image(recipe.tag, reference, here.transport, reporter)
         return {"pushed": list(references)}, [f"Pushed {each}." for each in references]
 
     return _on_each(console, [LOCAL], push_from)
+
+
+def _build_here(recipe: Recipe, platform: str, here: Workdir, reporter: Reporter) -> None:
+    from orchestrator.remote.runners.docker.image_cache import platform_of
+    from orchestrator.remote.runners.docker.image_jobs import build_image
+
+    foreign = None if platform == platform_of(here.transport) else platform
+    # The recipe has the target's base and wheel, but the network settings are this machine's.
+    build_image(recipe, here.host.images, here, reporter, foreign)
 
 
 def _list_catalogue(console: Console) -> None:

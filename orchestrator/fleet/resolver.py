@@ -17,6 +17,7 @@ from orchestrator.building.sources import (
     ReuseSource,
     get_or_build,
     preview,
+    queue_of,
     registry_sources,
 )
 from orchestrator.config.deploy import DeploySettings
@@ -76,14 +77,13 @@ class EngineResolver:
         plans = {e.key: preview(e, self._sources(e, context), context) for e in engines}
         if dry_run:
             return plans
-        pools = {name for name, host in context.config.hosts.items() if host.kubernetes}
 
-        def supplier(engine: DesiredEngine) -> str | None:
-            host = plans[engine.key].checked_on or plans[engine.key].host
-            return engine.key if host in pools else host  # A cluster queues them itself.
+        def queue(engine: DesiredEngine) -> str | None:
+            plan = plans[engine.key]
+            return queue_of(plan.checked_on or plan.host, engine.key, context)
 
         try:
-            found = map_by_host(self._resolve, engines, supplier, parallel=MAX_PARALLEL_BUILDS)
+            found = map_by_host(self._resolve, engines, queue, parallel=MAX_PARALLEL_BUILDS)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(context.left_running()) from None
         return dict(zip(plans, found, strict=True))

@@ -15,22 +15,21 @@ class Digests:
 
     def of(self, path: Path) -> str:
         """The SHA-256, without reading the file if it was hashed before."""
-        before = signature_of(path)
-        signature = ":".join(map(str, before))
+        signature = _signature(path)
         with suppress(OSError, ValueError):
             remembered, digest = self._record(path).read_text().split()
             if remembered == signature and len(digest) == 64:
                 return digest
         is_cacheable = wait_for_next_tick(path)
         digest = sha256_of(path)
-        if is_cacheable and signature_of(path) == before:
+        if is_cacheable and _signature(path) == signature:
             self._remember(self._record(path), signature, digest)
         return digest
 
     def record(self, path: Path, digest: str) -> None:
         """Take the hash of a file that nobody else can have written since it was computed."""
         if wait_for_next_tick(path):
-            self._remember(self._record(path), ":".join(map(str, signature_of(path))), digest)
+            self._remember(self._record(path), _signature(path), digest)
 
     def of_onnx(self, path: Path) -> OnnxHashes:
         """The hashes of an ONNX file, without reading it if its content was hashed before."""
@@ -55,3 +54,7 @@ class Digests:
 
     def _record(self, path: Path) -> Path:
         return self._folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+
+
+def _signature(path: Path) -> str:
+    return ":".join(map(str, signature_of(path)))

@@ -161,6 +161,10 @@ class Manifest(Record):
     def delivered(self) -> tuple[DeliveredFile, ...]:
         return (self.engine, *self.plugins)
 
+    def delivered_paths(self, engine: Path) -> list[Path]:
+        """An engine's file, whatever it is named, then the plugins beside it."""
+        return [engine, *(engine.with_name(plugin.file) for plugin in self.plugins)]
+
     def check(self, name: str) -> Check:
         return self.checks.get(name) or Check.not_run("the manifest does not have that check")
 

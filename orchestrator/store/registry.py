@@ -12,6 +12,7 @@ from orchestrator.events import Reporter
 from orchestrator.registries import DamagedArtifact, download_bytes, download_file, registry_errors
 from orchestrator.store.engines import MANIFEST_FILE, Entry, Store
 from orchestrator.store.manifest import DeliveredFile, Manifest, parse_manifest
+from orchestrator.store.search import SHORT_KEY
 from orchestrator.text import MAX_TEXT_BYTES
 from orchestrator.values import digest_of
 
@@ -39,21 +40,22 @@ class EngineRegistry:
 
     def find(self, key: str) -> Manifest | None:
         """The manifest of a key, checked against that key and against the artifact's files."""
+        short = key[:SHORT_KEY]
         with registry_errors(self.address):
             if not (artifact := self._repository.get(f"{KIND}-{key}", KIND)):
                 return None
             files = dict(artifact.files)
             if not (blob := files.pop(MANIFEST_FILE, None)):
-                raise Corrupt(f"{key[:12]} has no {MANIFEST_FILE}")
+                raise Corrupt(f"{short} has no {MANIFEST_FILE}")
             text = download_bytes(self._repository, blob, MAX_TEXT_BYTES).decode(errors="replace")
             try:
-                manifest = parse_manifest(text, f"the manifest of {key[:12]}")
+                manifest = parse_manifest(text, f"the manifest of {short}")
             except InputError as error:
                 raise Corrupt(error.cause.rstrip(".")) from error
             if problem := _problem_with(manifest, key):
-                raise Corrupt(f"the manifest of {key[:12]} {problem}")
+                raise Corrupt(f"the manifest of {short} {problem}")
             if files != {file.file: _blob_of(file) for file in manifest.delivered}:
-                raise Corrupt(f"the files of {key[:12]} are not those of its manifest")
+                raise Corrupt(f"the files of {short} are not those of its manifest")
             return manifest
 
     def keys(self) -> list[str]:
@@ -91,7 +93,7 @@ class EngineRegistry:
             raise BuildFailed(f"The manifest of {engine} {problem}.", "Build the engine again.")
         reporter.stage("pushing")
         repository, progress = self._repository, reporter.progress
-        paths = [engine, *(engine.with_name(plugin.file) for plugin in manifest.plugins)]
+        paths = manifest.delivered_paths(engine)
         with registry_errors(self.address):
             files = {
                 file.file: repository.upload(path, _blob_of(file), progress, repair)

@@ -28,6 +28,7 @@ from orchestrator.registries import (
 from orchestrator.store.engines import Entry
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.registry import EngineRegistry
+from orchestrator.store.search import SHORT_KEY
 from orchestrator.store.timing import MAX_CACHE_BYTES, TimingCaches, cache_name
 
 REST_SECONDS = 120
@@ -76,7 +77,8 @@ class SharedStore:
             return True
 
         if not (self._read_only or self._attempt("push", push, reporter)):
-            reporter.note(f"Not pushed. To share it: orchestrate engines push {manifest.key[:12]}")
+            short = manifest.key[:SHORT_KEY]
+            reporter.note(f"Not pushed. To share it: orchestrate engines push {short}")
 
     def pull_timings(
         self, fingerprint: Fingerprint, caches: TimingCaches, reporter: Reporter

@@ -40,7 +40,6 @@ class PoolQueue:
         self._cluster, self._host = cluster, cluster.host
         self.ran_in: ImageFacts | None = None
         """The image of the job that ended last, which another client may have chosen."""
-        self._reporter = SILENT
         self._submitted: dict[str, ObservedJob] = {}
         self._ended: dict[str, tuple[ObservedJob, PodResult]] = {}
 
@@ -59,7 +58,6 @@ class PoolQueue:
         if seen and self._can_attach(seen, launcher.image, fresh):
             reporter.note(f"Attached to job {job.id} ({seen.state}) on {self._host.name}.")
         else:
-            self._reporter = reporter
             launcher.start(job, "")
             seen = observe(self._cluster, job.id)
         if not seen:
@@ -67,7 +65,9 @@ class PoolQueue:
         self._submitted[job.id] = seen
         return seen.status
 
-    def start(self, job: Job, image: ImageFacts, facts: Facts, *, check_gpu: bool) -> None:
+    def start(
+        self, job: Job, image: ImageFacts, facts: Facts, reporter: Reporter, *, check_gpu: bool
+    ) -> None:
         """Create the Job, in place of one that cannot serve."""
         cluster, run = self._cluster, new_run()
         record = JobRecord(
@@ -82,7 +82,7 @@ class PoolQueue:
         spec = partial(job_spec, cluster.settings, job.id, run, pinned(image), record=record)
         # A Job that the cluster would refuse costs no upload, and takes no other's place.
         cluster.create_job(spec(order=self._files.access()), dry_run=True)
-        order = self._files.send(job, run, self._reporter)
+        order = self._files.send(job, run, reporter)
         if check_gpu:
             order["gpu"] = {"name": facts.gpu, "compute_capability": facts.compute_capability}
         old = observe(cluster, job.id)
@@ -142,9 +142,10 @@ class PoolQueue:
         if not (seen := observe(self._cluster, job_id)):
             return ""
         if not seen.status.is_active and (result := self._files.result(seen.run)):
-            return JobStatus(id=job_id, state=seen.state, log_tail=result.log).log_tail
-        lines = self._cluster.log(seen.pod) if seen.pod else ()
-        log = "\n".join(line for line in lines if not line.startswith(EVENT_MARK))
+            log = result.log
+        else:
+            lines = self._cluster.log(seen.pod) if seen.pod else ()
+            log = "\n".join(line for line in lines if not line.startswith(EVENT_MARK))
         return JobStatus(id=job_id, state=seen.state, log_tail=log).log_tail
 
     def list(self) -> list[JobStatus]:

@@ -21,7 +21,7 @@ class KubernetesRunner(Runner):
 
         assert isinstance(queue, PoolQueue)
         image = builder_image(self.target.host, self.environment)
-        return PodLauncher(queue, image, self.target.facts, self.environment.has_gpu)
+        return PodLauncher(queue, image, self.target.facts, self.environment.has_gpu, reporter)
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,14 @@ class PodLauncher:
     chosen: ImageFacts
     facts: Facts
     has_gpu: bool
+    reporter: Reporter
 
     @property
     def image(self) -> ImageFacts:
         return self.pool.ran_in or self.chosen
 
     def start(self, job: Job, folder: str) -> None:
-        self.pool.start(job, self.chosen, self.facts, check_gpu=self.has_gpu)
+        self.pool.start(job, self.chosen, self.facts, self.reporter, check_gpu=self.has_gpu)
 
     def diagnose(self, status: JobStatus) -> str | None:
         """The pool has already raised any failure that only the cluster knows of."""
