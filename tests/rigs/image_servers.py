@@ -6,14 +6,13 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
 from tests.rigs.bases import WHEELS
+from tests.rigs.http_service import Service
 
 
-class _Server:
+class _Server(Service):
     """Keeps a list of the paths that it served, and holds requests back while `gate` is clear."""
 
     def __init__(self):
@@ -22,37 +21,16 @@ class _Server:
         self.gate = threading.Event()
         self.gate.set()
 
-    def __enter__(self):
-        owner = self
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                owner.asked.set()
-                owner.gate.wait()
-                status, headers, body = owner.answer(self.path, self.headers)
-                with suppress(ConnectionError):
-                    self.send_response(status)
-                    for name, value in {**headers, "Content-Length": len(body)}.items():
-                        self.send_header(name, value)
-                    self.end_headers()
-                    if self.command == "GET":
-                        owner.served.append(self.path)
-                        self.wfile.write(body)
-
-            do_HEAD = do_GET  # noqa: N815
-
-            def log_message(self, *arguments):
-                pass
-
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.address = f"127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
-        return self
+    def answer(self, request):
+        self.asked.set()
+        self.gate.wait()
+        if request.command == "GET":
+            self.served.append(request.path)
+        return self.get(request.path, request.headers)
 
     def __exit__(self, *exception):
         self.gate.set()
-        self._server.shutdown()
-        self._server.server_close()
+        super().__exit__(*exception)
 
 
 class Index(_Server):
@@ -73,7 +51,7 @@ class Index(_Server):
     def downloads(self, package):
         return sum(path.startswith(f"/{package}-") for path in self.served)
 
-    def answer(self, path, headers):
+    def get(self, path, headers):
         expected = "Basic " + base64.b64encode(f"builder:{self.PASSWORD}".encode()).decode()
         if path.startswith("/simple") and headers["Authorization"] != expected:
             return 403, {}, b""
@@ -117,7 +95,7 @@ class Registry(_Server):
         self._blobs[_digest(content)] = content, self.MEDIA + kind
         return {"mediaType": self.MEDIA + kind, "size": len(content), "digest": _digest(content)}
 
-    def answer(self, path, headers):
+    def get(self, path, headers):
         if path == "/v2/":
             return 200, {"Docker-Distribution-Api-Version": "registry/2.0"}, b"{}"
         name = re.sub(r".*-py3$", self.digest, path).rpartition("/")[2]

@@ -85,12 +85,12 @@ class PoolProject:
         self.env["KUBECONFIG"] = str(cluster.add_namespace(namespace))
         self.configure()
 
-    def configure(self, host=None, store=None, **kubernetes):
+    def configure(self, host=None, **kubernetes):
         registry = self.cluster.registry
         # The images are shared, and each project has a store of its own.
         pool = {"pull_secrets": ["login"], "image_registry": registry.repository} | kubernetes
         config = {
-            "store": {"registry": f"{registry.address}/{self.namespace}"} | (store or {}),
+            "store": {"registry": f"{registry.address}/{self.namespace}"},
             "images": IMAGES,
             "hosts": {"pool": {"kubernetes": pool} | (host or {})},
         }
